@@ -1,0 +1,1 @@
+"""The streamblr command. Modules here import the library inside their commands, so --help starts fast."""

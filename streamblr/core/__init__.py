@@ -1,0 +1,1 @@
+"""Numerics on unnamed columns: summaries, priors and posteriors."""

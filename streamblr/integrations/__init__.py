@@ -1,0 +1,1 @@
+"""Optional extras. Each imports its library only when it is itself imported."""

@@ -1,0 +1,1 @@
+"""Named columns: sources, readers, terms, levels, groups and the Model."""
