@@ -124,6 +124,7 @@ def test_refused_cells(cells, message):
         ('{"y": 1}\n{"y": \n', "line 2 is not a JSON object"),
         ('{"y": 1}\n{"y": 1}{"y": 2}\n', "line 2 is not a JSON object"),
         ('[\n{"y": 1}\n]\n', "line 1 is not a JSON object"),
+        ('# note\n{"x": 1, "y": 1}\n', "line 1 is not a JSON object"),
         ('{"y": 1}\n\n{"y": "a"}\n', "line 3, column 'y'"),
         ('{"y": [1, 2]}\n{"y": [1]}\n', "line 2.*array of 2"),
         ('{"y": {"a": 1}}\n', "nested.*--features"),

@@ -128,3 +128,9 @@ def test_a_convention_never_flips(early, late, kind):
 def test_an_endless_record_is_refused():
     with pytest.raises(DataError, match="line 3: a record is longer"):
         rows(table_of('y,c\n1,a\n2,"b\n' + "3,c\n" * 100).pieces(COLUMNS))
+
+
+def test_an_array_that_shows_late():
+    table = table_of('{"y": 1}\n' * 20 + '{"v": [1, 2]}\n' + '{"y": 1}\n' * 20)
+    found = [row["v"] for _, row in rows(table.pieces({"v": Kind.NUMBER}))]
+    assert found == [None] * 20 + [[1, 2]] + [None] * 20

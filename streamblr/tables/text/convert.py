@@ -1,5 +1,6 @@
 """From cells to typed columns. Arrow tries first; Python then parses each different cell once."""
 
+import json
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
@@ -86,10 +87,10 @@ def to_vectors(cells: pa.Array, width: int) -> pa.Array:
     if pa.types.is_list(cells.type):
         with suppress(pa.ArrowInvalid):
             return cells.cast(pa.list_(pa.float64(), width))
-        cells = arrays.strings([None if row is None else str(row) for row in cells.to_pylist()])
+        cells = arrays.strings([None if row is None else json.dumps(row) for row in cells.to_pylist()])
 
     def parse(text: str) -> list[float | None]:
-        if (found := vector(text.replace("None", "null"))) is None or len(found) != width:
+        if (found := vector(text)) is None or len(found) != width:
             raise ValueError(f"is not an array of {width} numbers, as earlier rows are. Correct it.")
         return found
 

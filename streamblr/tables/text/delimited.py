@@ -1,6 +1,7 @@
 """CSV and TSV. Arrow reads what is regular; the rest goes record by record."""
 
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
@@ -103,7 +104,7 @@ class Delimited:
         """None where Arrow fails, or might read the text otherwise than `records` does."""
         surplus = dict.fromkeys(range(len(self._header), self._width), pa.null())
         named = {str(at): kind for at, kind in (types | surplus).items()}
-        if quotes_are_regular(data, self.delimiter):
+        if quotes_are_regular(data, self.delimiter) and not data.startswith(BOM_UTF8):
             with suppress(pa.ArrowInvalid):
                 table = pyarrow.csv.read_csv(
                     pa.BufferReader(pa.py_buffer(data)),

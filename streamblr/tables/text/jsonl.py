@@ -1,6 +1,7 @@
 """JSON Lines. Arrow reads values that keep the type they had in the head; the rest goes line by line."""
 
 import json
+from codecs import BOM_UTF8
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -15,7 +16,6 @@ from streamblr.tables.text.numbers import NumberStyle
 from streamblr.tables.text.options import Position
 from streamblr.tables.text.stream import Bytes, Source, decode, last_line_end, line_ends
 
-_BOM = "\ufeff".encode()
 _DECODER = json.JSONDecoder()
 
 
@@ -25,7 +25,7 @@ class JsonLines:
 
     def __init__(self, source: Source) -> None:
         self._name = source.name
-        self.start = Position(len(_BOM) if source.head.startswith(_BOM) else 0, 1)
+        self.start = Position(len(BOM_UTF8) if source.head.startswith(BOM_UTF8) else 0, 1)
         self._types: dict[str, type] = {}
         for index, (line, text) in enumerate(_numbered(source.head[self.start.offset :], 1)):
             if (row := _object(text)) is None and not index and line <= line_ends(source.head):
@@ -115,7 +115,7 @@ def _numbered(data: Bytes, line: int) -> Iterator[tuple[int, Bytes]]:
 
 def _object(text: Bytes) -> dict[str, Any] | None:
     try:
-        row = _DECODER.decode(text.removeprefix(_BOM).decode())
+        row = _DECODER.decode(text.removeprefix(BOM_UTF8).decode())
     except (ValueError, RecursionError):
         return None
     return row if isinstance(row, dict) else None

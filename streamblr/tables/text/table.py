@@ -23,7 +23,8 @@ from streamblr.tables.text.times import TimeStyle
 if TYPE_CHECKING:
     from streamblr.tables.text.jsonl import JsonLines
 
-_JSON = re.compile(r'\ufeff?\s*(?:\[\s*)?\{\s*(?:["}]|\Z)')
+# Also an array, or objects below a line or two of something else, so that the error speaks of JSON.
+_JSON = re.compile(r'\ufeff?(?:\s*(?:\[\s*)?\{\s*(?:["}]|\Z)|(?:.*\n){1,3}\{ *"[^"]+" *:)')
 # A kind rests on at least this many cells where the file has them, and at most this many different ones.
 _FEWEST, _MOST = 20, 500
 
@@ -89,7 +90,7 @@ class TextTable:
         self._name, self._options = name, options
         self._source = Source(open_stream, name, options.encoding, reopenable)
         text = decode(self._source.head, name, 1)
-        if "\0" in text[:100]:
+        if text.count("\0", 0, 100) > 1:
             raise DataError(f"{name} is not a text table. If it is UTF-16, give --encoding utf-16.")
         self._format: Delimited | JsonLines
         if _JSON.match(text):

@@ -3,8 +3,8 @@
 import re
 
 _SPREADSHEET_ERRORS = {"#N/A", "#NA", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NULL!", "#NAME?"}
-_NEVER_A_LEVEL = {"", "NA", "N/A", "N.A.", "NaN", "-NaN", "NaT", "<NA>", "null", "(null)", "\\N", "?"}
-_NEVER_A_LEVEL |= _SPREADSHEET_ERRORS
+_NEVER_A_LEVEL = {"", "NA", "N/A", "N.A.", "NaN", "NaT", "<NA>", "null", "(null)", "\\N", "?"}
+_NEVER_A_LEVEL |= _SPREADSHEET_ERRORS | {"-NaN", "+NaN"}
 # These can be real levels: no garage, the minus strand.
 _NEVER_A_VALUE = _NEVER_A_LEVEL | {"None", "nil", "missing", "-", "--", "\u2013", "\u2014", ".", ".."}
 
