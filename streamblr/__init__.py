@@ -1,0 +1,48 @@
+"""Exact Bayesian linear regression for data that never stops or never fits in memory."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from streamblr.errors import CheckpointError, DataError, StreamblrError, UndeterminedError, UsageError
+
+if TYPE_CHECKING:
+    from streamblr.checkpoint import load
+    from streamblr.core.prediction import Prediction
+    from streamblr.core.sequential import SequentialPosterior, warm_up
+    from streamblr.ingest import fit
+    from streamblr.tables.model import Model
+
+# Imported on first use, so that the command line starts without NumPy and a service without pyarrow's readers.
+_HOMES = {
+    "Model": "tables.model",
+    "Prediction": "core.prediction",
+    "SequentialPosterior": "core.sequential",
+    "fit": "ingest",
+    "load": "checkpoint",
+    "warm_up": "core.sequential",
+}
+
+__all__ = [
+    "CheckpointError",
+    "DataError",
+    "Model",
+    "Prediction",
+    "SequentialPosterior",
+    "StreamblrError",
+    "UndeterminedError",
+    "UsageError",
+    "fit",
+    "load",
+    "warm_up",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'streamblr' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"streamblr.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

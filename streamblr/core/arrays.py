@@ -1,0 +1,49 @@
+"""Array types, the limit on values, and scratch memory."""
+
+import threading
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamblr.errors import DataError
+
+Array = NDArray[np.float64]
+Indices = NDArray[np.intp]
+Mask = NDArray[np.bool_]
+
+# Squares of values up to this size can be weighted and summed without overflow.
+LARGEST = 1e100
+UNUSABLE = f"NaN, infinite or beyond ±{LARGEST:g}"
+
+_scratch = threading.local()
+_MOST_KEPT = 1 << 24
+
+
+def floats(values: Any, name: str) -> Array:
+    """`values` as a float64 array, without a copy where it is one."""
+    try:
+        if np.iscomplexobj(values):
+            raise TypeError("complex numbers")
+        return np.asarray(values, dtype=np.float64)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise DataError(f"{name} must hold real numbers only: {error}") from None
+
+
+def unusable(values: Array) -> Mask | None:
+    """Where `values` is NaN, infinite or too large, or None if nowhere. The usual answer costs one pass."""
+    if np.vdot(values, values) <= LARGEST**2:
+        return None
+    bad: Mask = ~(np.abs(values) <= LARGEST)
+    return bad if bad.any() else None
+
+
+def scratch(purpose: str, rows: int, columns: int) -> Array:
+    """Uninitialised memory that this thread's next call reuses, since fresh pages cost more than the maths."""
+    size = rows * columns
+    memory: Array | None = getattr(_scratch, purpose, None)
+    if memory is None or memory.size < size:
+        memory = np.empty(size)
+        if size <= _MOST_KEPT:
+            setattr(_scratch, purpose, memory)
+    return memory[:size].reshape(rows, columns)

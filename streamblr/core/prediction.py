@@ -1,0 +1,53 @@
+"""The predictive distribution."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from streamblr.errors import UsageError
+
+
+def quantile(level: float, dof: Any) -> Any:
+    """How many standard errors a central interval reaches, for Student's t with `dof` up to infinity."""
+    from scipy import special
+
+    if not 0 < level < 1:
+        raise UsageError(f"The level must lie between 0 and 1, such as 0.95, not {level!r}.")
+    distinct, index = np.unique(dof, return_inverse=True) if np.ndim(dof) else (dof, ())
+    # Without a degree of freedom the standard error is infinite, and any positive multiple will do.
+    finite = special.stdtrit(np.where((distinct > 0) & (distinct < np.inf), distinct, 1.0), (1 + level) / 2)
+    return np.where(distinct == np.inf, special.ndtri((1 + level) / 2), finite)[index]
+
+
+class Prediction(NamedTuple):
+    """Floats for one row, arrays of (rows,) for many, with a last axis for several targets.
+
+    `se` is the scale for a new observation of weight 1, and `se_mean` for the regression line. The
+    distribution is Student's t with `dof` degrees of freedom, or Gaussian where `dof` is infinite.
+    """
+
+    mean: Any
+    se: Any
+    se_mean: Any
+    dof: Any
+
+    def interval(self, level: float = 0.95) -> tuple[Any, Any]:
+        """The central interval for a new observation."""
+        reach = quantile(level, self.dof) * self.se
+        return self.mean - reach, self.mean + reach
+
+    def interval_mean(self, level: float = 0.95) -> tuple[Any, Any]:
+        """The central interval for the regression line."""
+        return self._replace(se=self.se_mean).interval(level)
+
+    def log_density(self, y: Any) -> Any:
+        """The log predictive density of a new observation `y`."""
+        from scipy import special
+
+        dof = np.where(self.dof < np.inf, self.dof, 1.0)
+        with np.errstate(all="ignore"):
+            squares = ((y - self.mean) / np.asarray(self.se)) ** 2
+            student = -special.betaln(0.5, dof / 2) - (np.log(dof) + (dof + 1) * np.log1p(squares / dof)) / 2
+            return np.where(self.dof < np.inf, student, -(np.log(2 * np.pi) + squares) / 2) - np.log(self.se)

@@ -1,0 +1,17 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture
+def reference():
+    """The folder of public reference files, which are not part of the project."""
+    folder = os.environ.get("STREAMBLR_REFERENCE_DATA")
+    if not folder:
+        pytest.skip("STREAMBLR_REFERENCE_DATA does not name the folder of reference files")
+    return Path(folder)
