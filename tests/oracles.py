@@ -71,7 +71,5 @@ def by_rows(posterior, X, y, weights=None):
 def by_chunks(posterior, X, y, size=None, weights=None):
     size = size or len(X)
     for i in range(0, len(X), size):
-        posterior.update_batch(
-            X[i : i + size], y[i : i + size], None if weights is None else weights[i : i + size]
-        )
+        posterior.update_batch(X[i : i + size], y[i : i + size], None if weights is None else weights[i : i + size])
     return posterior

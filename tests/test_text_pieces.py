@@ -38,8 +38,7 @@ def table_of(text, how="file"):
 
 def contents(pieces):
     return [
-        (piece.end, [(piece.line_of(i), row) for i, row in enumerate(piece.parse().to_pylist())])
-        for piece in pieces
+        (piece.end, [(piece.line_of(i), row) for i, row in enumerate(piece.parse().to_pylist())]) for piece in pieces
     ]
 
 

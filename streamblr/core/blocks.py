@@ -64,6 +64,12 @@ class Block:
         return np.vstack([*(term.dense() for term in self.sparse), self.values[1:]])[self.order]
 
 
+def members_of(groups: Indices, n_groups: int) -> list[Indices]:
+    """Each group's rows, in order. Narrow integers get NumPy's radix sort."""
+    ends = np.cumsum(np.bincount(groups, minlength=n_groups))
+    return np.split(np.argsort(groups.astype(np.min_scalar_type(n_groups)), kind="stable"), ends[:-1])
+
+
 def _shift(block: Block, weights: Array | None) -> Array:
     """Move the dense columns near their means, and return by how much. A constant column becomes exactly 0."""
     values = block.values[1:]
@@ -108,15 +114,12 @@ def _summarise_groups(block: Block, weights: Array | None, groups: Indices | Non
         from streamblr.core.stacks import factor_stack
 
         return Summary.of_triangle(*factor_stack(block.columns(), weights, groups, n_groups))
-    ends = np.cumsum(np.bincount(groups, minlength=n_groups))
-    members = np.split(np.argsort(groups.astype(np.min_scalar_type(n_groups)), kind="stable"), ends[:-1])
+    members = members_of(groups, n_groups)
     parts = [_summarise_one(block.take(rows), None if weights is None else weights[rows]) for rows in members]
     return Summary.stack(parts)
 
 
-def summarise(
-    block: Block, forgetting: Forgetting, groups: Indices | None = None, n_groups: int = 1
-) -> Summary:
+def summarise(block: Block, forgetting: Forgetting, groups: Indices | None = None, n_groups: int = 1) -> Summary:
     """The summaries of `block`, of shape (groups, views). The block is overwritten.
 
     Every group must have a row. Only a plain block may have dropped rows: one without weights, indicators,

@@ -65,9 +65,7 @@ def _newton_step(residual: Array, jacobian: Array) -> Array:
     matrix = -jacobian
     pivots = triangles.diagonal(matrix)
     pivots[...] = np.maximum(pivots, 0.02)
-    step = (
-        residual / pivots if residual.shape[1] == 1 else np.linalg.solve(matrix, residual[..., None])[..., 0]
-    )
+    step = residual / pivots if residual.shape[1] == 1 else np.linalg.solve(matrix, residual[..., None])[..., 0]
     uphill = ((step * residual).sum(axis=1) > 0) & np.isfinite(step).all(axis=1)
     limit = np.abs(residual) + 2.0
     return np.where(uphill[:, None], np.clip(step, -limit, limit), residual)
@@ -176,14 +174,10 @@ def _noise_sd(penalty: Penalty, data: Summary) -> Array:
 
     total = np.einsum("bi,bi->b", factor[:, :, -1], factor[:, :, -1])
     usable = ((dof > 0) & (total > 0))[:, None]
-    high = np.where(
-        usable, np.log(np.maximum(total, _TINY) / np.where(dof > 0, np.minimum(dof, 1), 1))[:, None], 0
-    )
+    high = np.where(usable, np.log(np.maximum(total, _TINY) / np.where(dof > 0, np.minimum(dof, 1), 1))[:, None], 0)
     low = np.where(usable, high + np.log(1e-30), 0.0)
     # A prior that conflicts with the data gives two maxima: one believes the data, and one the prior.
-    residual = np.log(np.maximum(factor[:, -1, -1] ** 2, 1e-30 * total + _TINY) / np.maximum(dof, 1.0))[
-        :, None
-    ]
+    residual = np.log(np.maximum(factor[:, -1, -1] ** 2, 1e-30 * total + _TINY) / np.maximum(dof, 1.0))[:, None]
     small, small_value = _maximise(objective, np.clip(residual, low, high), low, high)
     large, large_value = _maximise(objective, high, low, high)
     return np.asarray(np.exp(np.where(small_value > large_value + 1e-6, small[:, 0], large[:, 0]) / 2))
@@ -196,6 +190,4 @@ def tune(penalty: Penalty, data: Summary, lifetime: Summary) -> Tuning:
         return _strengths(penalty, data, lifetime)
     noise_sd = _noise_sd(penalty, data) if prior.tuned else penalty.tiled(penalty.noise_sd, count)
     scale = noise_sd[:, None] if prior.absolute else np.ones((count, 1))
-    return Tuning(
-        noise_sd, scale * np.ones(len(penalty.root)), scale * np.ones(len(penalty.layout.categorical))
-    )
+    return Tuning(noise_sd, scale * np.ones(len(penalty.root)), scale * np.ones(len(penalty.layout.categorical)))

@@ -37,9 +37,7 @@ class Forgetting:
             return cls()
         timed = isinstance(value, timedelta | np.timedelta64)
         try:
-            if isinstance(value, str) and (
-                match := re.fullmatch(r"([\d.]+) *([a-z]+)", value.strip().lower())
-            ):
+            if isinstance(value, str) and (match := re.fullmatch(r"([\d.]+) *([a-z]+)", value.strip().lower())):
                 unit = match[2] if match[2] in ("s", "ms") else match[2].removesuffix("s")
                 length, timed = float(match[1]) * _SECONDS[unit], True
             elif isinstance(value, timedelta | np.timedelta64):

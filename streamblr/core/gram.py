@@ -108,9 +108,7 @@ def _householder(sparse: list[Indicators], dense: Array, order: Indices | None) 
     return triangle_of((columns if order is None else columns[order]).T)
 
 
-def factor(
-    sparse: list[Indicators], dense: Array, order: Indices | None = None, rounds: int = _ROUNDS
-) -> Array:
+def factor(sparse: list[Indicators], dense: Array, order: Indices | None = None, rounds: int = _ROUNDS) -> Array:
     """The upper factor of the columns [sparse..., dense], taken in `order`.
 
     `dense` is (k, n), a column to a row of memory, and may be overwritten.

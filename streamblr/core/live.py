@@ -65,9 +65,7 @@ class Live:
         carry: Carry | None = None,
     ) -> None:
         self.penalty, self.forgetting = penalty, forgetting
-        self.settled = settled or Summary.empty(
-            penalty.layout.features + penalty.layout.targets, forgetting.views
-        )
+        self.settled = settled or Summary.empty(penalty.layout.features + penalty.layout.targets, forgetting.views)
         self.recent = recent or self._nothing()
         self.blocks = blocks  # how many `recent` has taken
         self._carry = carry
@@ -121,9 +119,7 @@ class Live:
         joint.clock[...] = 0.0
         if carry is None:
             left = _rows_between_tunings(self.rows, float(views.count[FADED]), joint.width - 1)
-            carry = self._carry = Carry(
-                posterior.tuning, left if self.penalty.prior.tuned else math.inf, None
-            )
+            carry = self._carry = Carry(posterior.tuning, left if self.penalty.prior.tuned else math.inf, None)
         carry.joint = joint
         return carry, joint
 
@@ -210,9 +206,7 @@ class Live:
         if self._predictor is None:
             self._predictor = self._prepare_predictions()
         kernel, joint, prior, noise_sd = self._predictor
-        moments: tuple[Any, ...] = (
-            kernel(joint, x, noise_sd) if prior is None else kernel(joint, prior, x, noise_sd)
-        )
+        moments: tuple[Any, ...] = kernel(joint, x, noise_sd) if prior is None else kernel(joint, prior, x, noise_sd)
         return moments
 
     def _prepare_predictions(self) -> tuple[Callable[..., tuple[Any, ...]], Any, Any, Any]:

@@ -30,11 +30,7 @@ def matrix(values: Any, name: str, columns: int, rows: int | None = None) -> Any
     if array.ndim == 1 and (columns == 1 or array.size == 0):
         array = array.reshape(len(array), columns)
     if array.ndim != 2 or array.shape[1] != columns or rows not in (None, len(array)):
-        need = (
-            f"({'rows' if rows is None else rows}, {columns})"
-            if columns != 1 or rows is None
-            else f"({rows},)"
-        )
+        need = f"({'rows' if rows is None else rows}, {columns})" if columns != 1 or rows is None else f"({rows},)"
         raise DataError(f"{name} must have the shape {need}, not {np.shape(values)}.")
     return array
 
@@ -55,9 +51,7 @@ def _block(parts: list[Array], rows: slice, name: str) -> Block:
     first = 1
     for part in parts:
         # Rows in C order are transposed a cache-sized tile at a time.
-        step = (
-            len(part) if part.strides[0] == part.itemsize else max(_TILE_CELLS // max(part.shape[1], 1), 256)
-        )
+        step = len(part) if part.strides[0] == part.itemsize else max(_TILE_CELLS // max(part.shape[1], 1), 256)
         for start in range(0, len(part), step):
             block.values[first : first + part.shape[1], start : start + step] = part[start : start + step].T
         first += part.shape[1]
@@ -72,9 +66,7 @@ def _over_blocks(function: Callable[[slice], T], count: int, width: int) -> Iter
     return thread_map(function, slices, None if blocks > 1 else 1)
 
 
-def summarise_matrix(
-    layout: Layout, forgetting: Forgetting, X: Any, y: Any, weights: Any, times: Any
-) -> Summary:
+def summarise_matrix(layout: Layout, forgetting: Forgetting, X: Any, y: Any, weights: Any, times: Any) -> Summary:
     """The summary of the rows, of shape (views,)."""
     X = matrix(X, "X", layout.features)
     y = matrix(y, "y", layout.targets, len(X))

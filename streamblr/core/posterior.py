@@ -21,11 +21,12 @@ from streamblr.core.threads import serial_blas
 from streamblr.errors import UndeterminedError
 
 
-def _times(a: Array, b: Array) -> Array:
+def times(a: Array, b: Array) -> Array:
     """a * b, where zero times infinity is zero."""
+    if np.isfinite(a).all() and np.isfinite(b).all():
+        return a * b
     with np.errstate(invalid="ignore"):
-        product = a * b
-    return product if np.isfinite(a).all() else np.where(b == 0, 0.0, product)
+        return np.where((a == 0) | (b == 0), 0.0, a * b)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,9 +66,7 @@ class Posterior:
     def noise_sd(self) -> Array:
         if self.gaussian:
             return self.tuning.noise_sd
-        return np.sqrt(
-            np.divide(self._misfit, self.dof, out=np.full(self.dof.shape, np.inf), where=self.dof > 0)
-        )
+        return np.sqrt(np.divide(self._misfit, self.dof, out=np.full(self.dof.shape, np.inf), where=self.dof > 0))
 
     @cached_property
     @serial_blas
@@ -78,11 +77,7 @@ class Posterior:
     def _rounding(self) -> Array:
         """(b, features): the rounding error that each flat column may carry, from its values and the updates."""
         spread = np.sqrt(self.joint.squares(centred=True)[:, :-1])
-        size = (
-            np.sqrt(self.joint.weight)[:, None] * np.abs(self.joint.mean[:, :-1])
-            if self.penalty.flat[0]
-            else 0
-        )
+        size = np.sqrt(self.joint.weight)[:, None] * np.abs(self.joint.mean[:, :-1]) if self.penalty.flat[0] else 0
         return np.asarray(self.penalty.flat[1:] * (2e-13 * spread + 4e-16 * size))
 
     @cached_property
@@ -159,13 +154,13 @@ class Posterior:
         """Sigma_N, or the Student-t scale matrix."""
         cov = self._root @ self._root.transpose(0, 2, 1)
         cov[:, 0, 0] += self._level_variance
-        return _times(self.noise_sd[:, None, None] ** 2, cov)
+        return times(self.noise_sd[:, None, None] ** 2, cov)
 
     @cached_property
     def se(self) -> Array:
         variance = np.einsum("bij,bij->bi", self._root, self._root)
         variance[:, 0] += self._level_variance
-        return _times(self.noise_sd[:, None], np.sqrt(variance))
+        return times(self.noise_sd[:, None], np.sqrt(variance))
 
     @cached_property
     def log_evidence(self) -> Array:
@@ -244,4 +239,4 @@ class Posterior:
     def errors(self, variance: Array, member: int | Indices) -> tuple[Array, Array]:
         """The standard errors of a new observation and of the line, from the line's relative `variance`."""
         noise_sd = np.asarray(self.noise_sd[member])
-        return noise_sd * np.sqrt(1.0 + variance), _times(noise_sd, np.sqrt(variance))
+        return noise_sd * np.sqrt(1.0 + variance), times(noise_sd, np.sqrt(variance))

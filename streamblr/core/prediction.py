@@ -15,6 +15,8 @@ def quantile(level: float, dof: Any) -> Any:
 
     if not 0 < level < 1:
         raise UsageError(f"The level must lie between 0 and 1, such as 0.95, not {level!r}.")
+    if np.size(dof) > 1 and (highest := np.fmax.reduce(dof, None)) == np.fmin.reduce(dof, None):
+        dof = highest
     distinct, index = np.unique(dof, return_inverse=True) if np.ndim(dof) else (dof, ())
     # Without a degree of freedom the standard error is infinite, and any positive multiple will do.
     finite = special.stdtrit(np.where((distinct > 0) & (distinct < np.inf), distinct, 1.0), (1 + level) / 2)

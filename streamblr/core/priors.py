@@ -105,6 +105,10 @@ class Prior:
         return self.automatic or (self.absolute and self.noise_precision is None)
 
     @property
+    def by_name(self) -> bool:
+        return any(isinstance(value, dict) for value in self.arguments().values())
+
+    @property
     def _width(self) -> str:
         return next(name for name in ("prior_precision", "prior_cov", "ridge") if name in self.arguments())
 
@@ -136,19 +140,13 @@ class Prior:
             }
             levels = tuple(f"{term.split(':')[0]}=" for term in layout.categorical)
             if unknown := [name for name in value if name not in known and not name.startswith(levels)]:
-                terms = ", ".join(
-                    map(repr, dict.fromkeys([*layout.terms[layout.shown], *layout.categorical]))
-                )
+                terms = ", ".join(map(repr, dict.fromkeys([*layout.terms[layout.shown], *layout.categorical])))
                 raise UsageError(f"The prior names {unknown[0]!r}, which is none of the terms {terms}.")
-            return np.array(
-                [self._lookup(argument, *pair) for pair in zip(layout.names, layout.terms, strict=True)]
-            )
+            return np.array([self._lookup(argument, *pair) for pair in zip(layout.names, layout.terms, strict=True)])
         if not isinstance(value, list):
             return np.full(size, self._lookup(argument, "", ""))
         if layout.categorical:
-            raise UsageError(
-                f"{argument} cannot be a vector while levels can be added. Give it by column name."
-            )
+            raise UsageError(f"{argument} cannot be a vector while levels can be added. Give it by column name.")
         array = np.array(value)
         axes = 1 if argument == "prior_mean" else array.ndim
         lengths = {size - 1 + layout.intercept, *([size - 1] if self.ridge is not None else [])}
@@ -159,9 +157,7 @@ class Prior:
             first = ", the intercept first" if layout.intercept else ""
             raise UsageError(f"{argument} has shape {array.shape} for {max(lengths)} coefficients{first}.")
         if argument == "ridge" and len(array) == size and array[0] != 0:
-            raise UsageError(
-                f"ridge leaves the intercept flat. Give {size - 1} values, one for each feature."
-            )
+            raise UsageError(f"ridge leaves the intercept flat. Give {size - 1} values, one for each feature.")
         padding = [(size - len(array), 0)] * axes + [(0, 0)] * (array.ndim - axes)
         return np.pad(array, padding, constant_values=_FLAT[argument] if axes == 1 else 0.0)
 
@@ -179,9 +175,7 @@ class Prior:
             if self.prior_cov is None:
                 root[np.ix_(used, used)] = np.linalg.cholesky(inner).T
             else:
-                root[np.ix_(used, used)] = triangles.invert(
-                    np.linalg.cholesky(inner[::-1, ::-1])[None, ::-1, ::-1]
-                )[0]
+                root[np.ix_(used, used)] = triangles.invert(np.linalg.cholesky(inner[::-1, ::-1])[None, ::-1, ::-1])[0]
         except np.linalg.LinAlgError:
             raise UsageError(f"{self._width} is not positive definite. Check its entries.") from None
         return root
@@ -235,9 +229,7 @@ class Penalty:
     @cached_property
     def constraints(self) -> Array:
         """(c, features): orthonormal combinations of flat level effects that are held at zero."""
-        sets = [
-            own for own, other in self.layout.contrasts if self.flat[own].all() and self.flat[other].all()
-        ]
+        sets = [own for own, other in self.layout.contrasts if self.flat[own].all() and self.flat[other].all()]
         sums = np.zeros((len(sets), self.layout.features))
         if not sets:
             return sums

@@ -28,9 +28,7 @@ def generator(count: int, seed: Seed) -> np.random.Generator:
     try:
         return np.random.default_rng(seed)
     except (TypeError, ValueError):
-        raise UsageError(
-            f"The seed must be a non-negative integer or a NumPy Generator, not {seed!r}."
-        ) from None
+        raise UsageError(f"The seed must be a non-negative integer or a NumPy Generator, not {seed!r}.") from None
 
 
 class Results(ABC):
@@ -89,6 +87,12 @@ class Results(ABC):
         """Student's degrees of freedom, or None when the intervals are Gaussian."""
         posterior = self.snapshot()
         return None if posterior.gaussian else float(posterior.dof[0])
+
+    def sample(self, n: int = 1, seed: Seed = None) -> Array:
+        """`n` draws of the coefficients, of shape (n, p). The same seed gives the same draws."""
+        random, posterior = generator(n, seed), self.snapshot().require_determined()
+        draws = posterior.draw(posterior.draw_noise(n, random), random)
+        return np.asarray(by_target(draws[:, posterior.penalty.layout.shown].transpose(0, 2, 1)))
 
     @property
     def log_evidence(self) -> Any:

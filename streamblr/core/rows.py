@@ -211,9 +211,7 @@ def predict_row(posterior: Array, x: Array, noise_sd: float) -> tuple[float, flo
     if len(z) != len(x) or len(posterior) != HEAD + (len(x) + 1) * (len(x) + 3):
         return _NO_MOMENTS
     mean = posterior[HEAD + len(x)] + _whiten(posterior, z)
-    return _moments(
-        mean, 1.0 / posterior[WEIGHT] + _dot(z, z), posterior[-1] ** 2, posterior[COUNT], noise_sd
-    )
+    return _moments(mean, 1.0 / posterior[WEIGHT] + _dot(z, z), posterior[-1] ** 2, posterior[COUNT], noise_sd)
 
 
 @compiled()
@@ -275,9 +273,7 @@ def _restore(posterior: Array, prior: Array, lost: float, right: Array) -> Array
 
 
 @compiled(_MOMENTS(_VECTOR, _VECTOR, _ROW, _FLOAT))
-def predict_faded_row(
-    posterior: Array, prior: Array, x: Array, noise_sd: float
-) -> tuple[float, float, float, float]:
+def predict_faded_row(posterior: Array, prior: Array, x: Array, noise_sd: float) -> tuple[float, float, float, float]:
     """`predict_row` under forgetting.
 
     Scaling the factor fades its prior along with its data, and folding the prior in again would cost O(d^3).
@@ -298,6 +294,4 @@ def predict_faded_row(
     move = _restore(posterior, prior, lost, pull)
     misfit = posterior[-1] ** 2 + lost * (squares - lost * _dot(pull, move))
     leverage = _dot(z, _restore(posterior, prior, lost, z))
-    return _moments(
-        mean - lost * _dot(z, move), leverage, misfit, posterior[COUNT] + lost * prior[COUNT], noise_sd
-    )
+    return _moments(mean - lost * _dot(z, move), leverage, misfit, posterior[COUNT] + lost * prior[COUNT], noise_sd)

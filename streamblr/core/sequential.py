@@ -19,7 +19,7 @@ from streamblr.core.live import Live
 from streamblr.core.posterior import Posterior
 from streamblr.core.prediction import Prediction
 from streamblr.core.priors import Prior, Stated
-from streamblr.core.results import Results, Seed, by_target, generator
+from streamblr.core.results import Results, Seed, by_target
 from streamblr.errors import DataError, UsageError
 
 _FLOAT = np.dtype(np.float64)
@@ -52,9 +52,7 @@ class SequentialPosterior(Results):
     ) -> None:
         for name, value, least in ("n_features", n_features, not intercept), ("n_targets", n_targets, 1):
             if not isinstance(value, int | np.integer) or not least <= value <= _MOST_FEATURES:
-                raise UsageError(
-                    f"{name} must be an integer from {least:d} to {_MOST_FEATURES:,}, not {value!r}."
-                )
+                raise UsageError(f"{name} must be an integer from {least:d} to {_MOST_FEATURES:,}, not {value!r}.")
         prior = Prior(prior_mean, prior_precision, prior_cov, ridge, noise_precision, ard)
         forgetting = Forgetting.parse(half_life)
         penalty = prior.expand(Layout.plain(n_features, bool(intercept), int(n_targets)))
@@ -110,9 +108,7 @@ class SequentialPosterior(Results):
     def _row(values: Any, name: str, size: int) -> Array:
         row = floats(values, name)
         if row.size != size or row.ndim > 1:
-            raise DataError(
-                f"{name} must hold {size} number{'s' * (size != 1)}, not an array of shape {row.shape}."
-            )
+            raise DataError(f"{name} must hold {size} number{'s' * (size != 1)}, not an array of shape {row.shape}.")
         if unusable(row) is not None:
             raise DataError(f"{name} holds a value that is {UNUSABLE}. Correct the row or leave it out.")
         return row.reshape(size)
@@ -146,16 +142,13 @@ class SequentialPosterior(Results):
 
         With `at`, Thompson draws of the mean at that row, (n,), or jointly at each row of a matrix, (n, rows).
         """
-        random = generator(n, seed)
-        posterior = self.snapshot().require_determined()
-        layout = posterior.penalty.layout
-        draws = posterior.draw(posterior.draw_noise(n, random), random).transpose(0, 2, 1)
         if at is None:
-            return np.asarray(by_target(draws[:, :, layout.shown]))
-        at = floats(at, "at")
+            return super().sample(n, seed)
+        layout, at = self._live.penalty.layout, floats(at, "at")
         rows = matrices.matrix(np.atleast_2d(at), "at", layout.features)
         matrices.require_usable(rows.T, "at")
-        means = draws[:, :, :1] + draws[:, :, 1:] @ rows.T
+        draws = super().sample(n, seed).reshape(n, -1, layout.targets).transpose(2, 0, 1)
+        means = draws[:, :, :1] * layout.intercept + draws[:, :, layout.intercept :] @ rows.T
         return np.asarray(by_target(means if at.ndim == 2 else means[:, :, 0]))
 
     def merge(self, other: SequentialPosterior) -> None:
@@ -167,9 +160,7 @@ class SequentialPosterior(Results):
         for name in ("layout.features", "layout.targets", "layout.intercept", "prior"):
             a, b = (attrgetter(name)(live.penalty) for live in (mine, theirs))
             if a != b:
-                raise UsageError(
-                    f"Cannot merge posteriors that differ in {name.split('.')[-1]}: {a} and {b}."
-                )
+                raise UsageError(f"Cannot merge posteriors that differ in {name.split('.')[-1]}: {a} and {b}.")
         if mine.forgetting != theirs.forgetting:
             raise UsageError("Cannot merge posteriors that differ in half_life.")
         with self._lock:

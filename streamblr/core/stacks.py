@@ -101,9 +101,7 @@ def _factor_groups(rows: Array, starts: Indices, shifts: Array, triangles: Array
             _reflect(triangles[g], columns, count, False)
 
 
-def factor_stack(
-    columns: Array, weights: Array | None, groups: Indices, n_groups: int
-) -> tuple[Array, Array]:
+def factor_stack(columns: Array, weights: Array | None, groups: Indices, n_groups: int) -> tuple[Array, Array]:
     """For `columns` of (k, n): each group's factor of [1, columns - shift], and its shift."""
     size = 1 + len(columns)
     starts = np.append(0, np.cumsum(np.bincount(groups, minlength=n_groups)))

@@ -183,6 +183,12 @@ class Summary:
         result.factor[...] = triangles.absorb(kept[..., columns, :], np.delete(kept, columns, axis=-2))
         return result
 
+    def reordered(self, columns: Indices) -> Summary:
+        result = self._with_width(self.width)
+        result.centre[...] = self.centre[..., columns]
+        result.factor[...] = triangles.absorb(result.factor, self.factor[..., columns])
+        return result
+
     def per_target(self, targets: int) -> Summary:
         """From a stack of (b,), a stack of (b * targets,) in which each has the features and one target."""
         if targets == 1:

@@ -88,9 +88,7 @@ def in_order(submit: Callable[[T], Any], items: Iterable[T], window: int) -> Gen
             future.cancel()
 
 
-def thread_map(
-    function: Callable[[T], R], items: Iterable[T], threads: int | None = None
-) -> Generator[R, None, None]:
+def thread_map(function: Callable[[T], R], items: Iterable[T], threads: int | None = None) -> Generator[R, None, None]:
     """`map` on a pool of threads, in order and in bounded memory."""
     threads = threads or default_threads()
     with serial_blas:

@@ -57,6 +57,8 @@ def absorb(top: Array, rows: Array, *, triangular: bool = False) -> Array:
 
     `triangular` promises that the last k of `rows` are an upper triangle, which saves two thirds of the work.
     """
+    if rows.size == 0:
+        return top.copy()
     if _is_large_stack(top):
         from streamblr.core.stacks import absorb_stack
 

@@ -3,6 +3,7 @@
 import difflib
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import StrEnum
 
 from streamblr.errors import DataError
@@ -13,6 +14,15 @@ class Kind(StrEnum):
     TIME = "time"
     DURATION = "duration"
     CATEGORY = "category"
+
+
+@dataclass(frozen=True)
+class Column:
+    """`width` is a vector's length, or 0 for a scalar. `zone` is where a time's hours are told."""
+
+    kind: Kind
+    width: int = 0
+    zone: str | None = None
 
 
 def folded(name: str) -> str:

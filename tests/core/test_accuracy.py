@@ -53,11 +53,7 @@ def test_any_mix_of_rows_blocks_and_merges_is_the_batch_formula(seed, features, 
     random = np.random.default_rng(seed)
     p = SequentialPosterior(features, prior_precision=2.0, noise_precision=BETA)
     for rows in np.split(random.permutation(len(X)), np.cumsum(sizes)):
-        part = (
-            SequentialPosterior(features, prior_precision=2.0, noise_precision=BETA)
-            if random.random() < 0.4
-            else p
-        )
+        part = SequentialPosterior(features, prior_precision=2.0, noise_precision=BETA) if random.random() < 0.4 else p
         by_rows(part, X[rows], y[rows]) if random.random() < 0.5 else part.update_batch(X[rows], y[rows])
         if part is not p:
             p.merge(part)

@@ -100,16 +100,14 @@ def test_degenerate_data_give_sensible_answers(feed):
     perfect = feed(SequentialPosterior(2), X, with_ones(X) @ [1, 2, 3])
     close(perfect.mean, [1, 2, 3], rtol=1e-10)
     assert perfect.noise_sd < 1e-8
-    close(
-        feed(SequentialPosterior(1), 1e9 + np.arange(5.0)[:, None], 2 * np.arange(5.0)).mean[1], 2, rtol=1e-6
-    )
+    close(feed(SequentialPosterior(1), 1e9 + np.arange(5.0)[:, None], 2 * np.arange(5.0)).mean[1], 2, rtol=1e-6)
 
 
 @feeds
 def test_fewer_rows_than_columns_stays_uncertain(feed):
     X, y = regression(2008, 30)
     lower, upper = feed(SequentialPosterior(30), X[:8], y[:8]).predict(X[8:]).interval()
-    assert 0.85 < np.mean((lower < y[8:]) & (y[8:] < upper))
+    assert np.mean((lower < y[8:]) & (y[8:] < upper)) > 0.85
     assert np.median(upper - lower) < 10 * y.std()
 
 
@@ -128,9 +126,7 @@ def test_reading_changes_no_later_result(prior):
     quiet, watched = SequentialPosterior(3, **prior), SequentialPosterior(3, **prior)
     for i in range(0, 120, 4):
         for p in quiet, watched:
-            by_chunks(p, X[i : i + 4], y[i : i + 4]) if i % 40 == 0 else by_rows(
-                p, X[i : i + 4], y[i : i + 4]
-            )
+            by_chunks(p, X[i : i + 4], y[i : i + 4]) if i % 40 == 0 else by_rows(p, X[i : i + 4], y[i : i + 4])
         _ = watched.mean, watched.cov, watched.predict(X[0]), watched.predict(X)
     assert (quiet.cov == watched.cov).all()
     assert quiet.predict(X[0]) == watched.predict(X[0])

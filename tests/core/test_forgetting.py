@@ -54,8 +54,7 @@ def test_late_rows_and_merges_weigh_by_time_alone():
     X, y = regression(100, 2)
     times = 1.7e9 + np.random.default_rng(0).uniform(0, 9000, 100)
     a, b, c = (
-        SequentialPosterior(2, prior_precision=2, noise_precision=9, half_life=timedelta(hours=1))
-        for _ in "abc"
+        SequentialPosterior(2, prior_precision=2, noise_precision=9, half_life=timedelta(hours=1)) for _ in "abc"
     )
     for i in range(60):
         a.update(X[i], y[i], time=times[i])

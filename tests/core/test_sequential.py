@@ -121,9 +121,7 @@ def test_a_prior_alone_takes_the_noise_that_maximises_the_evidence(precision, in
 
 
 @feeds
-@pytest.mark.parametrize(
-    "prior", [{}, {"ridge": 0}, {"prior_precision": 2, "noise_precision": 9}, {"prior_cov": 3}]
-)
+@pytest.mark.parametrize("prior", [{}, {"ridge": 0}, {"prior_precision": 2, "noise_precision": 9}, {"prior_cov": 3}])
 def test_several_targets_equal_separate_fits(feed, prior):
     X, y = regression(40, 3)
     Y = np.column_stack([y, regression(40, 3, seed=5)[1], 100 * y + X[:, 0] ** 2])
@@ -231,9 +229,7 @@ def test_threads_lose_no_update_and_see_no_half_of_one():
             f = p.predict(np.ones(1))  # after n rows the mean is n / (n + 1) and its variance 1 / (n + 1)
             torn.append(abs(f.mean + f.se_mean**2 - 1))
 
-    threads = [threading.Thread(target=write, args=(i % 2,)) for i in range(4)] + [
-        threading.Thread(target=read)
-    ]
+    threads = [threading.Thread(target=write, args=(i % 2,)) for i in range(4)] + [threading.Thread(target=read)]
     for thread in threads:
         thread.start()
     for thread in threads:
@@ -250,9 +246,7 @@ def test_variance_is_not_mistaken_for_sd():
 
 def test_uncertainty_is_least_at_the_centre_wherever_that_is():
     x = np.array([[99.0], [100], [101]])
-    near, far = (
-        by_rows(SequentialPosterior(1, ridge=0), x + d, [1, 3, 2]).predict(x + d).se for d in (0, 1000)
-    )
+    near, far = (by_rows(SequentialPosterior(1, ridge=0), x + d, [1, 3, 2]).predict(x + d).se for d in (0, 1000))
     assert near.argmin() == 1
     close(near, far, rtol=1e-13)
 

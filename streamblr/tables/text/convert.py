@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import pyarrow as pa
 
-from streamblr.tables.text import arrays
+from streamblr.tables import arrays
 from streamblr.tables.text.numbers import NumberStyle
 from streamblr.tables.text.times import TimeStyle, microseconds, seconds
 from streamblr.tables.text.words import MISSING_AS_WRITTEN, is_missing, level

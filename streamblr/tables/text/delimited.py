@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.csv
 
 from streamblr.errors import DataError
+from streamblr.tables import arrays
 from streamblr.tables.columns import Kind, find_column
-from streamblr.tables.text import arrays
 from streamblr.tables.text.header import find_header
 from streamblr.tables.text.numbers import NumberStyle
 from streamblr.tables.text.options import Position
@@ -66,9 +66,7 @@ class Delimited:
         rows = records(data.decode(errors="replace"), self.delimiter, 1)
         return _columns(list(filter(self._fits, rows)), places)
 
-    def read(
-        self, data: Bytes, line: int, columns: Mapping[str, Kind | None], style: NumberStyle
-    ) -> list[pa.Array]:
+    def read(self, data: Bytes, line: int, columns: Mapping[str, Kind | None], style: NumberStyle) -> list[pa.Array]:
         places = self._places(list(columns))
         text = dict.fromkeys(places, pa.string())
         typed = {at: _TYPES.get(kind, pa.string()) for at, kind in zip(places, columns.values(), strict=True)}

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.json
 
 from streamblr.errors import DataError
+from streamblr.tables import arrays
 from streamblr.tables.columns import Kind
-from streamblr.tables.text import arrays
 from streamblr.tables.text.numbers import NumberStyle
 from streamblr.tables.text.options import Position
 from streamblr.tables.text.stream import Bytes, Source, decode, last_line_end, line_ends
@@ -56,9 +56,7 @@ class JsonLines:
         rows = [row for _, text in _numbered(data, 1) if (row := _object(text)) is not None]
         return self._columns(rows, columns, ".")
 
-    def read(
-        self, data: Bytes, line: int, columns: Mapping[str, Kind | None], style: NumberStyle
-    ) -> list[pa.Array]:
+    def read(self, data: Bytes, line: int, columns: Mapping[str, Kind | None], style: NumberStyle) -> list[pa.Array]:
         if (found := self._by_arrow(data, columns)) is not None:
             return found
         rows = []
@@ -74,9 +72,7 @@ class JsonLines:
             "JSON Lines has one whole object on each line; `jq -c '.[]'` makes that of an array."
         )
 
-    def _columns(
-        self, rows: list[dict[str, Any]], columns: Mapping[str, Kind | None], decimal: str
-    ) -> list[pa.Array]:
+    def _columns(self, rows: list[dict[str, Any]], columns: Mapping[str, Kind | None], decimal: str) -> list[pa.Array]:
         found = []
         for name, kind in columns.items():
             key, mark = self._keys.get(name, name), decimal if kind is Kind.NUMBER else "."

@@ -87,9 +87,5 @@ class NumberStyle:
             )
         if text.lower() in BOOLEANS:
             return BOOLEANS[text.lower()]
-        fix = (
-            "Write it with no unit, symbol or brackets"
-            if looks_numeric(text)
-            else "Correct it or leave it empty"
-        )
+        fix = "Write it with no unit, symbol or brackets" if looks_numeric(text) else "Correct it or leave it empty"
         raise ValueError(f"is not a number. {fix}, or name the column in --categorical.")

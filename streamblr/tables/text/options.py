@@ -31,9 +31,7 @@ class TextOptions:
         if self.decimal not in (None, ".", ","):
             raise UsageError(f"--decimal takes '.' or ',', not {self.decimal!r}.")
         if self.date_format is not None and not _is_date_format(self.date_format):
-            raise UsageError(
-                f"--date-format takes strptime codes such as '%d/%m/%Y', not {self.date_format!r}."
-            )
+            raise UsageError(f"--date-format takes strptime codes such as '%d/%m/%Y', not {self.date_format!r}.")
 
 
 def _is_date_format(codes: str) -> bool:

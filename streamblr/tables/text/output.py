@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from streamblr.tables.text import arrays
+from streamblr.tables import arrays
 
 _FORMULA = r"^[=+\-@\t\r]"
 _NUMBER = r"^[-+]((\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?)?$"

@@ -45,9 +45,7 @@ def decode(data: Bytes, name: str, line: int) -> str:
 
 
 def _wrong_encoding(where: str, encoding: str) -> DataError:
-    return DataError(
-        f"{where} is not {encoding} text. Name its encoding with --encoding, such as cp1252 or utf-16."
-    )
+    return DataError(f"{where} is not {encoding} text. Name its encoding with --encoding, such as cp1252 or utf-16.")
 
 
 def _exactly(read: Read, size: int) -> bytes:

@@ -65,9 +65,7 @@ class Piece:
             try:
                 columns.append(converter(cells))
             except convert.BadCell as bad:
-                raise DataError(
-                    f"{plan.name}, line {self.line_of(bad.row)}, column {name!r}: {bad}"
-                ) from None
+                raise DataError(f"{plan.name}, line {self.line_of(bad.row)}, column {name!r}: {bad}") from None
         return pa.RecordBatch.from_arrays(columns, list(plan.columns))
 
     def line_of(self, row: int) -> int:

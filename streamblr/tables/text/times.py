@@ -17,18 +17,14 @@ _MOMENT = re.compile(
     r"(?:(?:T|,? +)(?P<clock>\d.*))?",
     re.IGNORECASE,
 )
-_CLOCK = re.compile(
-    r"(\d\d?)((?::\d\d){0,2}(?:[.,]\d+)?) ?([ap]m)? ?(z|utc|gmt|[-+]\d\d(?::?\d\d)?)?", re.IGNORECASE
-)
+_CLOCK = re.compile(r"(\d\d?)((?::\d\d){0,2}(?:[.,]\d+)?) ?([ap]m)? ?(z|utc|gmt|[-+]\d\d(?::?\d\d)?)?", re.IGNORECASE)
 _DAY_FIRST, _MONTH_FIRST = "%d %m %Y", "%m %d %Y"
 _PLAIN_ORDERS = ("%Y %m %d", "%Y %m", "%m %Y", "%d %b %Y", "%b %d %Y", "%Y %b %d", "%b %Y")
 _EPOCH = datetime(1970, 1, 1)
 
 _DECIMAL = r"(\d+(?:\.\d+)?)"
 _CLOCK_SPAN = re.compile(r"(?:(-?\d+) days?,? ?)?(?:([-+]?)(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?))?")
-_ISO_SPAN = re.compile(
-    rf"(-?)P(?=.*\d)(?:{_DECIMAL}D)?(?:T(?:{_DECIMAL}H)?(?:{_DECIMAL}M)?(?:{_DECIMAL}S)?)?"
-)
+_ISO_SPAN = re.compile(rf"(-?)P(?=.*\d)(?:{_DECIMAL}D)?(?:T(?:{_DECIMAL}H)?(?:{_DECIMAL}M)?(?:{_DECIMAL}S)?)?")
 _SHORT_CLOCK = re.compile(r"\d\d?:[0-5]\d(?:\.\d+|(?::\d\d)? ?[ap]m)?", re.IGNORECASE)
 
 
@@ -86,8 +82,7 @@ class TimeStyle:
             days = {day for order, day in readings.items() if order != self._ruled_out}
             if len(days) > 1:
                 raise ValueError(
-                    "could have the day or the month first. Give --date-format, such as '%d/%m/%Y' or "
-                    "'%m/%d/%Y'."
+                    "could have the day or the month first. Give --date-format, such as '%d/%m/%Y' or '%m/%d/%Y'."
                 )
             if readings and not days:
                 raise ValueError(

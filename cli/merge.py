@@ -1,0 +1,53 @@
+import click
+
+from . import options
+from .terminal import say
+
+
+@click.command()
+@click.argument("checkpoints", nargs=-1, required=True)
+@click.option(
+    "--output",
+    "-o",
+    required=True,
+    metavar="PATH",
+    help="The merged checkpoint. It may be one of the inputs.",
+)
+def merge(checkpoints: tuple[str, ...], output: str) -> None:
+    """Combine models that were fitted on different rows.
+
+    The result is the fit on all of the rows, and `fit` can go on from it.
+
+    \b
+    Example:
+      streamblr merge east.blr west.blr --output all.blr
+    """
+    from streamblr.checkpoint import Writer, load_model
+    from streamblr.checkpoint.places import place_of
+    from streamblr.errors import DataError, UsageError
+
+    places = [place_of(checkpoint) for checkpoint in checkpoints]
+    if len({place.path for place in places}) < len(places):
+        raise DataError("One checkpoint is named twice, and its rows would count twice. Name each once.")
+    with Writer(output) as writer:
+        writer.require_replaceable()
+        total = None
+        # An input that is also the output goes first, so that the result continues its journal.
+        for checkpoint, place in sorted(
+            zip(checkpoints, places, strict=True), key=lambda pair: pair[1].path != writer.place.path
+        ):
+            model = load_model(checkpoint)
+            if unfinished := model.ledger.unfinished:
+                say(
+                    f"{place.name} had not finished {unfinished.path}. Run `streamblr fit` on that file to count its rows."
+                )
+            if total is None:
+                total = model
+                continue
+            try:
+                total.merge(model)
+            except (DataError, UsageError) as error:
+                raise DataError(f"{place.name}: {error}") from None
+        assert total is not None
+        writer.save(total)
+    click.echo(total.summary().text(options.COEFFICIENTS_SHOWN))

@@ -1,0 +1,71 @@
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from . import options
+from .terminal import ProgressBar, say
+
+
+@click.command()
+@options.checkpoint_argument
+@options.sources_argument
+@click.option(
+    "--output",
+    "-o",
+    default="-",
+    metavar="PATH",
+    help="A .parquet, .arrow, .csv or .tsv file.  [default: CSV on standard output]",
+)
+@options.level_option
+@options.columns_option("--keep", "Input columns to copy into the output, such as an ID.")
+@options.threads_option
+@options.text_options
+def predict(
+    checkpoint: str,
+    sources: tuple[str, ...],
+    output: str,
+    level: float,
+    keep: list[str] | None,
+    threads: int | None,
+    **text: Any,
+) -> None:
+    """Predict every row, with an interval.
+
+    Writes prediction, se, lower and upper for a new observation, in the order of the input. They are null
+    where a feature is missing.
+
+    \b
+    Example:
+      streamblr predict m.blr new.parquet --keep id --output predictions.parquet
+    """
+    from streamblr.checkpoint import load_model
+    from streamblr.tables.output import format_of, write_tables
+    from streamblr.tables.predictions import prediction_tables
+    from streamblr.tables.sources import discover
+
+    format_of(output)
+    model, inputs = load_model(checkpoint), discover(sources).sources
+    if os.path.realpath(output) in {
+        os.path.realpath(path) for path in (checkpoint, *(source.path for source in inputs))
+    }:
+        raise click.UsageError(f"--output {output} is also an input. Write the predictions somewhere else.")
+    rows = nulls = 0
+
+    def counted(bar: ProgressBar) -> Iterator[Any]:
+        nonlocal rows, nulls
+        for table in prediction_tables(model, inputs, level, keep or [], threads, **text):
+            rows, nulls = rows + table.num_rows, nulls + table.columns[-4].null_count
+            bar(rows)
+            yield table
+
+    with ProgressBar() as bar:
+        write_tables(counted(bar), output)
+    cause = "a feature is missing"
+    if model.settings.by is not None:
+        cause += f", or no fit for that {model.settings.by} exists and the prior alone cannot predict"
+    scale = f", on the scale of {', '.join(model.settings.target_names)}" * (
+        not all(plain for _, plain in model.settings.targets)
+    )
+    say(f"Predicted {rows - nulls:,} rows{scale}." + f" {nulls:,} more are null, because {cause}." * bool(nulls))

@@ -1,0 +1,162 @@
+"""The work on one file, cut into tasks whose results depend on nothing but the file and the design."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from streamblr.core.threads import serial_blas
+from streamblr.ingest import fingerprint
+from streamblr.ingest.fingerprint import LEAF
+from streamblr.tables.design import Design
+from streamblr.tables.encoding import Chunk
+from streamblr.tables.files import File, reading
+from streamblr.tables.ledger import Tail, Unfinished
+from streamblr.tables.readers.opening import open_table
+from streamblr.tables.readers.parquet import IsCheckpoint
+from streamblr.tables.readers.table import Cursor, Table, Unit
+from streamblr.tables.tally import Tally
+
+# Raises to interrupt a task.
+Check = Callable[[], None]
+
+# A file up to this size is fetched once, whole, and is one task.
+SMALL_FILE = 4 << 20
+# A remote unit up to this size is fetched in one request. A larger one, anywhere, is hashed by a task of its own.
+_LARGE_UNIT = 128 << 20
+
+
+@dataclass
+class Part:
+    """What one task found."""
+
+    tally: Tally | None
+    digest: int = 0
+    hashed: int = 0
+    cursor: Cursor | None = None
+    tail: Tail = Tail.NONE
+
+
+@dataclass
+class Reading:
+    """One file, as far as its parts have been folded in. `progress.cursor` stays before an unended last line."""
+
+    progress: Unfinished
+    tail: Tail = Tail.NONE
+
+    @classmethod
+    def of(cls, design: Design, path: str, stamp: str, cursor: Cursor = (), hashed: int = 0) -> Reading:
+        return cls(Unfinished(path, stamp, cursor, hashed, 0, Tally.empty(design)))
+
+    def add(self, design: Design, part: Part) -> None:
+        progress = self.progress
+        if part.tally is not None:
+            progress.tally.absorb(design, part.tally, progress.path)
+        progress.digest += part.digest
+        progress.hashed = max(progress.hashed, part.hashed)
+        if part.tail is not Tail.NONE:
+            self.tail = part.tail
+        elif part.cursor is not None:
+            progress.cursor = part.cursor
+
+
+@dataclass(frozen=True)
+class Piecework:
+    """Summarise a unit, hash a range of bytes, or both."""
+
+    design: Design
+    file: File | None
+    unit: Unit | None
+    hashing: tuple[int, int] = (0, 0)
+    tail: Tail = Tail.NONE
+
+    @serial_blas
+    def __call__(self, check: Check = lambda: None) -> Part:
+        file, unit, (start, stop) = self.file, self.unit, self.hashing
+        fetchable = unit is not None and unit.span[0] > 0 and unit.span[1] - unit.span[0] <= _LARGE_UNIT
+        if file and unit and fetchable and file.remote and file.held is None:
+            with reading(file.path):
+                file = file.holding(min(start, unit.span[0]), unit.span[1])
+        digest = fingerprint.partial_digest(file, start, stop, check) if file and start < stop else 0
+        if unit is None:
+            return Part(None, digest, stop, None, self.tail)
+
+        def chunks() -> Iterator[Chunk]:
+            for chunk in unit.chunks(file):
+                check()
+                yield chunk
+
+        return Part(Tally.of(self.design, chunks()), digest, stop, unit.cursor, self.tail)
+
+
+@dataclass(frozen=True)
+class Reader:
+    """How this run reads files."""
+
+    design: Design
+    text_options: Mapping[str, str] = field(default_factory=dict)
+
+    def open(self, source: object) -> Table:
+        return open_table(source, self.text_options, list(self.design.columns))
+
+    def pieces(self, table: Table, file: File | None, progress: Unfinished, being_written: bool) -> Iterator[Piecework]:
+        """From where `progress` stands. Without a `file`, nothing is hashed and no line is held back."""
+        design, hashed = self.design, progress.hashed
+        for unit in table.units(design.columns, design.chunk_rows, progress.cursor):
+            hashing = (
+                hashed,
+                hashed if file is None else max(hashed, min(unit.span[1], file.size) // LEAF * LEAF),
+            )
+            hashed = hashing[1]
+            if hashing[1] - hashing[0] > _LARGE_UNIT:
+                yield Piecework(design, file, None, hashing)
+                hashing = hashed, hashed
+            held = (
+                Tail.CUT
+                if unit.tail is Tail.CUT
+                else Tail.WAITING
+                if unit.tail is Tail.COUNTED and being_written
+                else None
+            )
+            if held and file is not None:
+                yield Piecework(design, file, None, hashing, held)
+            else:
+                yield Piecework(design, file, unit, hashing, unit.tail)
+        while file is not None and hashed < file.size:
+            yield Piecework(design, file, None, (hashed, hashed := min(hashed + _LARGE_UNIT, file.size)))
+
+
+@dataclass(frozen=True)
+class Finish:
+    """The mark after a file's last part."""
+
+    grows: bool
+    plain: bool
+    probes: tuple[str, ...]
+
+    @classmethod
+    def of(cls, table: Table, file: File) -> Finish:
+        return cls(table.grows, table.plain, fingerprint.probes(file) if table.grows else ())
+
+
+@dataclass(frozen=True)
+class WholeFile:
+    """All of a file's pieces in one task, folded in the same order. A checkpoint among the data gives None."""
+
+    reader: Reader
+    file: File
+    being_written: bool
+
+    def __call__(self, check: Check = lambda: None) -> tuple[Reading, Finish] | None:
+        file, design = self.file, self.reader.design
+        if file.size <= SMALL_FILE:
+            with reading(file.path):
+                file = file.holding(0, file.size)
+        try:
+            table = self.reader.open(file)
+        except IsCheckpoint:
+            return None
+        result = Reading.of(design, file.path, file.stamp)
+        for piece in self.reader.pieces(table, file, result.progress, self.being_written):
+            result.add(design, piece(check))
+        return result, Finish.of(table, file)

@@ -1,0 +1,54 @@
+"""Ingesting files as they land, until asked to stop."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+
+from streamblr.errors import DataError
+from streamblr.ingest.books import log, recently_changed
+from streamblr.ingest.run import Run
+from streamblr.tables.files import File, Unreadable
+
+_POLL_SECONDS = 0.5
+# A file is tried once it has been still for this long, or has kept changing for the second, as a log does.
+_STILL_SECONDS, _PATIENCE_SECONDS = 1.0, 5.0
+
+
+def watch(run: Run, list_files: Callable[[], list[File]], stop: threading.Event) -> None:
+    noticed: dict[str, float] = {}  # when each changing file was first passed over
+    failed: dict[str, tuple[str, bool]] = {}  # the stamp at which a file failed, and whether it can only be waited for
+
+    def is_ready(file: File) -> bool:
+        stamp, incomplete = failed.get(file.path, ("", False))
+        if stamp == file.stamp and (incomplete or recently_changed(file)):
+            return False
+        now = time.time()
+        if now - file.modified < _STILL_SECONDS and now - noticed.setdefault(file.path, now) < _PATIENCE_SECONDS:
+            return False
+        noticed.pop(file.path, None)
+        return True
+
+    while True:
+        started = time.monotonic()
+        try:
+            files = list_files()
+        except Unreadable as error:
+            log.warning(f"Waiting: {error}")
+            files = []
+        listing = time.monotonic() - started
+        try:
+            run.read(list(filter(is_ready, files)))
+        except DataError as error:
+            file = run.current
+            if file is None or not run.saves or not (isinstance(error, Unreadable) or recently_changed(file)):
+                raise
+            if file.path not in failed:
+                log.warning(f"Waiting for {file.path}, which may still be being written. So far: {error}")
+            failed[file.path] = file.stamp, isinstance(error, Unreadable) and not file.remote
+            continue
+        run.refuse_mostly_missing()
+        run.idle()
+        stop.wait(max(_POLL_SECONDS, 4 * listing))
+        run.check()

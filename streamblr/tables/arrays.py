@@ -1,0 +1,81 @@
+"""Arrow arrays to and from buffers, because `pa.array` and `to_numpy` import pandas."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import DTypeLike, NDArray
+
+
+def _validity(values: Sequence[object]) -> pa.Buffer:
+    return pa.py_buffer(np.packbits([value is not None for value in values] or [False], bitorder="little"))
+
+
+def strings(values: Sequence[str | None], codes: NDArray[Any] | None = None) -> pa.Array:
+    """The values or, with `codes`, the one that each code picks."""
+    encoded = [(value or "").encode(errors="replace") for value in values]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    buffers = [_validity(values), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
+    array = pa.Array.from_buffers(pa.string(), len(values), buffers)
+    return array if codes is None else array.take(from_numpy(codes.astype(np.int64)))
+
+
+def numbers(values: Sequence[float | None], kind: pa.DataType) -> pa.Array:
+    """`kind` is float64 or a timestamp."""
+    dtype = np.float64 if kind == pa.float64() else np.int64
+    data = np.array([0 if value is None else value for value in values], dtype)
+    return pa.Array.from_buffers(kind, len(values), [_validity(values), pa.py_buffer(data)])
+
+
+def vectors(rows: Sequence[Sequence[float | None] | None], width: int) -> pa.Array:
+    flat = numbers([value for row in rows for value in row or [None] * width], pa.float64())
+    return pa.Array.from_buffers(pa.list_(pa.float64(), width), len(rows), [_validity(rows)], children=[flat])
+
+
+def whole(column: pa.ChunkedArray) -> pa.Array:
+    """One array, without a copy where there is only one chunk."""
+    if column.num_chunks == 1:
+        return column.chunk(0)
+    return pa.concat_arrays(column.chunks or [pa.nulls(0, column.type)])
+
+
+def nan_to_null(array: pa.Array) -> pa.Array:
+    """For a float64 array that is not a slice."""
+    if not len(array) or not np.isnan(np.frombuffer(array.buffers()[1], np.float64, len(array))).any():
+        return array
+    import pyarrow.compute as pc
+
+    return pc.if_else(pc.is_nan(array), pa.nulls(len(array), array.type), array)
+
+
+def from_numpy(values: NDArray[Any], kind: pa.DataType | None = None) -> pa.Array:
+    """Without a copy. NaN becomes null."""
+    values = np.ascontiguousarray(values)
+    missing = np.isnan(values) if values.dtype.kind == "f" else None
+    valid = pa.py_buffer(np.packbits(~missing, bitorder="little")) if missing is not None and missing.any() else None
+    return pa.Array.from_buffers(kind or pa.from_numpy_dtype(values.dtype), len(values), [valid, pa.py_buffer(values)])
+
+
+def repeated(value: pa.Array, count: int) -> pa.Array:
+    """An array of one value, `count` times over, as a dictionary."""
+    return pa.DictionaryArray.from_arrays(from_numpy(np.zeros(count, np.int8)), value, safe=False)
+
+
+def floats(array: pa.Array) -> NDArray[np.float64]:
+    """A float64 array's values, with NaN for null."""
+    values = view(array, np.float64) if len(array) else np.empty(0)
+    return np.where(bits(array, 0), values, np.nan) if array.null_count else values
+
+
+def view(array: pa.Array, dtype: DTypeLike) -> NDArray[Any]:
+    """A fixed-width array's values, whatever its null slots hold."""
+    size = np.dtype(dtype).itemsize
+    return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * size)
+
+
+def bits(array: pa.Array, buffer: int) -> NDArray[np.bool_]:
+    """A bitmap as booleans: buffer 0 says which values are present, and buffer 1 holds a boolean array's values."""
+    first, skip = divmod(array.offset, 8)
+    packed = np.frombuffer(array.buffers()[buffer], np.uint8, offset=first)
+    return np.unpackbits(packed, count=skip + len(array), bitorder="little")[skip:].view(bool)

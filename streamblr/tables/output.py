@@ -1,0 +1,107 @@
+"""Writing rows to Parquet, Arrow or CSV. A file appears only once it is complete."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import pyarrow as pa
+
+from streamblr.errors import DataError, UsageError
+from streamblr.tables.files import is_remote, locate, split_uri
+
+_FORMATS = {
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+}
+
+
+def format_of(output: str) -> str:
+    if output == "-":
+        return "csv"
+    if (found := _FORMATS.get(os.path.splitext(output.partition("?")[0])[1].lower())) is None:
+        raise UsageError(f"--output must end in {', '.join(_FORMATS)}, or be '-' for CSV on standard output.")
+    return found
+
+
+@contextmanager
+def replacing(output: str) -> Iterator[Any]:
+    """A binary stream. After an error, whatever was at `output` is still there, and nothing else."""
+    if output == "-":
+        yield sys.stdout.buffer
+        return
+    filesystem, path = locate(*split_uri(output)) if is_remote(output) else (None, os.path.realpath(output))
+    folder, name = os.path.split(path)
+    temporary = f"{folder}/.{name}.{secrets.token_hex(4)}.tmp"
+    try:
+        with (
+            filesystem.open_output_stream(temporary, None)
+            if filesystem
+            else pa.OSFile(os.fsencode(temporary), "w") as stream
+        ):
+            yield stream
+        (filesystem.move if filesystem else os.replace)(temporary, path)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno else error
+        raise DataError(f"Cannot write {output.partition('?')[0]}: {reason}. Choose another --output.") from None
+    finally:
+        with suppress(OSError):
+            (filesystem.delete_file if filesystem else os.unlink)(temporary)
+
+
+def _plain_types(table: pa.Table) -> pa.Table:
+    """Dictionaries differ from chunk to chunk, and CSV cannot hold views."""
+    kinds = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in table.schema.types]
+    kinds = [pa.large_string() if kind == pa.string_view() else kind for kind in kinds]
+    return table if kinds == table.schema.types else table.cast(pa.schema(zip(table.schema.names, kinds, strict=True)))
+
+
+def _writer(stream: Any, schema: pa.Schema, form: str) -> Any:
+    if form == "arrow":
+        return pa.ipc.new_file(stream, schema)
+    if form == "parquet":
+        import pyarrow.parquet as pq
+
+        # Floats that are all different gain nothing from dictionaries or compression, and lose time.
+        others = [field.name for field in schema if field.type != pa.float64()]
+        codecs = {name: "snappy" if name in others else "none" for name in schema.names}
+        return pq.ParquetWriter(stream, schema, use_dictionary=others, compression=codecs, write_statistics=others)
+    from pyarrow import csv
+
+    return csv.CSVWriter(stream, schema, write_options=csv.WriteOptions(delimiter="\t" if form == "tsv" else ","))
+
+
+def write_tables(tables: Iterable[pa.Table], output: str) -> None:
+    """The first table, which must exist, sets the columns' types."""
+    form, writer, schema = format_of(output), None, None
+    with replacing(output) as stream:
+        try:
+            for table in tables:
+                table = _plain_types(table)
+                if schema is not None and table.schema != schema:
+                    table = table.cast(schema)
+                schema = table.schema
+                if form in ("csv", "tsv"):
+                    from streamblr.tables.text.output import spreadsheet_safe
+
+                    batches = table.to_batches() or [
+                        pa.RecordBatch.from_arrays([pa.nulls(0, t) for t in schema.types], schema=schema)
+                    ]
+                    table = pa.Table.from_batches([spreadsheet_safe(batch) for batch in batches])
+                writer = writer or _writer(stream, table.schema, form)
+                writer.write_table(table)
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
+            raise DataError(
+                f"A kept column cannot be written: {str(error).rstrip('.')}. Leave it out of --keep."
+            ) from None
+        finally:
+            if writer is not None:
+                writer.close()

@@ -1,0 +1,83 @@
+"""Which reader an input needs. Its first bytes decide, not its name."""
+
+import atexit
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+
+from streamblr.errors import DataError
+from streamblr.tables.columns import Column
+from streamblr.tables.design import Design
+from streamblr.tables.expressions import Factor
+from streamblr.tables.files import File, Pipe, reading
+from streamblr.tables.readers.batches import Batches
+from streamblr.tables.readers.parquet import IsCheckpoint, Parquet
+from streamblr.tables.readers.table import Table
+from streamblr.tables.settings import Settings
+from streamblr.tables.sources import Source
+
+# The keyword arguments of `text.TextOptions`.
+TEXT_OPTIONS = ("encoding", "delimiter", "decimal", "date_format")
+
+
+def _spooled(pipe: Pipe) -> File:
+    """A format with its index at the end cannot be read from a pipe."""
+    with tempfile.NamedTemporaryFile(prefix="streamblr-", delete=False) as copy:
+        atexit.register(os.unlink, copy.name)
+        shutil.copyfileobj(pipe, copy, 1 << 20)
+        return File(copy.name, copy.tell(), "")
+
+
+def open_table(source: Source, text_options: Mapping[str, str], hints: Sequence[str]) -> Table:
+    """`hints` are column names that help to find the header of a text file."""
+    if not isinstance(source, File | Pipe):
+        return Batches.of(source)
+    with reading(source.path):
+        if isinstance(source, Pipe):
+            magic = source.peek(8)
+        else:
+            with source.open() as stream:
+                magic = stream.read(8)
+        if magic.startswith((b"PAR1", b"ARROW1")):
+            file = _spooled(source) if isinstance(source, Pipe) else source
+            return Parquet(file, source.path) if magic.startswith(b"PAR1") else Batches.ipc_file(file, source.path)
+        if magic.startswith(b"\xff\xff\xff\xff"):
+            return Batches.ipc_stream(source)
+        if not magic:
+            raise EOFError("it is empty")
+        if magic.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+            raise DataError(f"{source.path} is a spreadsheet or a ZIP archive. Save or unpack it as CSV.")
+        if re.search(r"(?i)\.(parquet|parq|pq|arrows?|feather|ipc)$", source.path):
+            raise OSError("it does not start like a Parquet or Arrow file")
+        from streamblr.tables.readers.textual import Text
+        from streamblr.tables.text import TextOptions
+
+        return Text(source, magic, TextOptions(**text_options), hints)
+
+
+def first_design(
+    settings: Settings, sources: Sequence[Source], open_one: Callable[[Source, list[str]], Table]
+) -> Design | None:
+    """The design that the first input implies. A column that is empty there takes its kind from a later one."""
+    factors = [*settings.targets, *(factor for term in settings.terms or () for factor in term)]
+    hints = [name for factor in factors for name in Factor(*factor).inputs]
+
+    def tables() -> Iterator[Table]:
+        for source in sources:
+            with suppress(IsCheckpoint):
+                yield open_one(source, hints)
+
+    later = tables()
+    if (first := next(later, None)) is None:
+        return None
+
+    def describe(names: list[str]) -> dict[str, Column | None]:
+        found = first.describe(names)
+        while (unknown := [name for name in names if found[name] is None]) and (table := next(later, None)):
+            found |= table.describe(unknown)
+        return found
+
+    return Design.resolve(settings, first.features(), describe)

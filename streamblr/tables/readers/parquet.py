@@ -1,0 +1,113 @@
+"""Parquet, in runs of row groups that the footer alone decides."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from streamblr.errors import DataError
+from streamblr.tables.columns import Kind
+from streamblr.tables.files import File
+from streamblr.tables.readers.table import Cursor, Locate, Selection, TypedTable, Unit, Wanted, rows_from
+
+CHECKPOINT_KEY = b"streamblr.format"
+_UNIT_ROWS = 400_000
+_UNIT_BYTES = 48 << 20
+
+
+class IsCheckpoint(DataError):
+    """A Parquet file that is one of our own checkpoints."""
+
+
+def _open(file: File, metadata: Any = None, dictionaries: list[str] | None = None) -> pq.ParquetFile:
+    """With these settings memory stays flat in a row group of any size, and a damaged page is noticed."""
+    return pq.ParquetFile(
+        file.open(),
+        metadata=metadata,
+        read_dictionary=dictionaries,
+        pre_buffer=False,
+        buffer_size=0 if file.held else 4 << 20 if file.remote else 1 << 16,
+        page_checksum_verification=True,
+        coerce_int96_timestamp_unit="us",  # nanoseconds overflow outside 1678 to 2262
+    )
+
+
+@lru_cache(maxsize=4)
+def _footer(file: File) -> Any:
+    return _open(file).metadata
+
+
+@dataclass(frozen=True)
+class _RowGroups:
+    file: File
+    metadata: Any
+    groups: range
+    first_row: int
+    batch_rows: int
+    columns: list[str]
+    dictionaries: list[str]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another machine reads the footer for itself: it can be far larger than the unit's summary."""
+        return _RowGroups, tuple(vars(replace(self, metadata=None)).values())
+
+    def __call__(self, file: File | None) -> Iterator[tuple[pa.Table, Locate]]:
+        metadata = _footer(self.file) if self.metadata is None else self.metadata
+        reader = _open(file or self.file, metadata, self.dictionaries)
+        batches: list[pa.RecordBatch] = []
+        start = end = self.first_row
+        # Dictionary columns cut a batch at every row group.
+        for batch in reader.iter_batches(self.batch_rows, list(self.groups), self.columns, use_threads=False):
+            batches.append(batch)
+            end += batch.num_rows
+            if end - start >= self.batch_rows:
+                yield pa.Table.from_batches(batches), rows_from(start)
+                batches, start = [], end
+        if batches:
+            yield pa.Table.from_batches(batches), rows_from(start)
+        if end - self.first_row != sum(metadata.row_group(i).num_rows for i in self.groups):
+            raise OSError("its pages hold fewer rows than its footer promises")
+
+
+class Parquet(TypedTable):
+    random_access = True
+
+    def __init__(self, file: File, name: str | None = None) -> None:
+        reader = _open(file)
+        self._file, self._footer = file, reader.metadata
+        super().__init__(name or file.path, reader.schema_arrow, file.partition)
+        if CHECKPOINT_KEY in self._metadata:
+            raise IsCheckpoint(f"{self.name} is a streamblr checkpoint, not data.")
+
+    def _start(self, group: int) -> int:
+        if group == self._footer.num_row_groups or not self._footer.num_columns:
+            return self._file.size
+        column = self._footer.row_group(group).column(0)
+        return int(min(column.dictionary_page_offset or column.data_page_offset, column.data_page_offset))
+
+    def _units(self, selection: Selection, wanted: Wanted, rows: int, cursor: Cursor) -> Iterator[Unit]:
+        footer, columns = self._footer, list(wanted) or self.names[:1]
+        texts = (pa.string(), pa.large_string(), pa.binary())
+        levels = [name for name, column in wanted.items() if column and column.kind is Kind.CATEGORY]
+        dictionaries = [name for name in levels if self.schema.field(name).type in texts]
+        first, first_row = cursor or (0, 0)
+        count = size = 0
+        for end in range(first + 1, footer.num_row_groups + 1):
+            group = footer.row_group(end - 1)
+            count, size = count + group.num_rows, size + group.total_byte_size
+            if (count >= rows and (count >= _UNIT_ROWS or size >= _UNIT_BYTES)) or end == footer.num_row_groups:
+                batch_rows = max(-(-count // max(round(count / rows), 1)), 1)
+                read = _RowGroups(self._file, footer, range(first, end), first_row, batch_rows, columns, dictionaries)
+                yield Unit(
+                    selection,
+                    read,
+                    (end, first_row + count),
+                    (self._start(first), self._start(end)),
+                    rows=count,
+                )
+                first, first_row, count, size = end, first_row + count, 0, 0

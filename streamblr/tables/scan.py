@@ -1,0 +1,47 @@
+"""One pass over sources that learns nothing, for predicting and checking."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+from streamblr.core.threads import thread_map
+from streamblr.errors import UsageError
+from streamblr.tables.encoding import Chunk
+from streamblr.tables.readers.opening import TEXT_OPTIONS, open_table
+from streamblr.tables.readers.parquet import IsCheckpoint
+from streamblr.tables.readers.table import Unit, Wanted
+from streamblr.tables.sources import Source
+
+T = TypeVar("T")
+# A unit's results are held together, so the chunks of a longer one are handed out one by one.
+_MOST_ROWS_AT_ONCE = 600_000
+
+
+def text_options(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, str]:
+    """The options that the model was fitted with, under any that are given now."""
+    if unknown := [name for name in given if name not in TEXT_OPTIONS]:
+        raise UsageError(f"There is no option {unknown[0]!r}.")
+    return {name: value for name in TEXT_OPTIONS if (value := given.get(name) or stored.get(name))}
+
+
+def units(sources: list[Source], wanted: Wanted, rows: int, options: Mapping[str, str]) -> Iterator[Unit]:
+    for source in sources:
+        try:
+            table = open_table(source, options, list(wanted))
+        except IsCheckpoint:
+            continue
+        yield from table.units(wanted, rows)
+
+
+def scan(function: Callable[[Chunk], T], some: Iterator[Unit], threads: int | None = None) -> Iterator[T]:
+    """The function of every chunk, in order and in flat memory."""
+
+    def tasks() -> Iterator[Callable[[], Any]]:
+        for unit in some:
+            if unit.rows > _MOST_ROWS_AT_ONCE:
+                yield from (partial(iter, [chunk]) for chunk in unit.chunks())
+            else:
+                yield unit.chunks
+
+    for results in thread_map(lambda chunks: [function(chunk) for chunk in chunks()], tasks(), threads):
+        yield from results
