@@ -1,0 +1,111 @@
+import http.client
+import itertools
+import shutil
+import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import streamblr
+
+
+def request(i):
+    """Two rows that no other request has."""
+    return [{"x": float(np.sin(i + half)), "y": float(np.cos(3 * i + half)), "g": i % 300} for half in (0, 0.5)]
+
+
+def until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def new(tmp_path, by=None):
+    model = streamblr.Model("y", ["x"], by=by, prior_precision=1.0, noise_precision=1.0)
+    model.save(tmp_path / "m.blr")
+    return model, tmp_path / "m.blr"
+
+
+def load_until_killed(server, numbers, acknowledged):
+    """Returns the requests whose fate the clients cannot know."""
+
+    def client():
+        while True:
+            i = next(numbers)
+            try:
+                assert server.update(request(i), str(i))[0] == 200
+            except (OSError, http.client.HTTPException):
+                return i
+            acknowledged.append(i)
+
+    with ThreadPoolExecutor(16) as pool:
+        clients, goal = [pool.submit(client) for _ in range(16)], len(acknowledged) + 600
+        try:
+            while (count := len(acknowledged)) < goal and not any(one.done() for one in clients):
+                assert streamblr.load(server.path).n_rows >= 2 * count  # a reader, against folds and trims
+        finally:
+            server.stop(signal.SIGKILL)
+        return [one.result() for one in clients]
+
+
+def test_every_acknowledged_row_is_there_once_after_kills(serve, tmp_path):
+    expected, path = new(tmp_path)
+    numbers, acknowledged, unknown = itertools.count(), [], []
+    for every in "0.02", "1000":
+        unknown += load_until_killed(serve(path, "--checkpoint-every", every), numbers, acknowledged)
+        assert 2 * len(acknowledged) <= streamblr.load(path).n_rows <= 2 * len(acknowledged + unknown)
+    server = serve(path)
+    assert all(server.update(request(i), str(i))[0] == 200 for i in unknown)
+    assert all(server.update(request(i), str(i))[1]["repeated"] for i in acknowledged[::20])
+    assert server.update(request(1), "0")[0] == 409
+    with ThreadPoolExecutor(16) as pool:
+        answers = list(pool.map(lambda _: server.update(request(-1), "racing")[1], range(16)))
+    assert sum(not answer["repeated"] for answer in answers) == 1
+    assert server.stop(signal.SIGTERM) == 0
+    expected.update_many(row for i in [-1, *acknowledged, *unknown] for row in request(i))
+    model = streamblr.load(shutil.copy(path, tmp_path / "alone.blr"))
+    assert model.n_rows == expected.n_rows
+    np.testing.assert_allclose(model.mean, expected.mean, atol=1e-12)
+    np.testing.assert_allclose(model.cov, expected.cov, atol=1e-15)
+
+
+def test_folds_take_raw_rows_off_the_disk(serve, tmp_path):
+    expected, path = new(tmp_path, by="g")  # with enough groups to be folded from the disk
+    server = serve(path, "--checkpoint-every", "2", "--max-new-levels", "300")
+
+    def on_disk(text):
+        return any(text in file.read_bytes() for file in tmp_path.iterdir())
+
+    rows = [row | {"note": "private"} for i in range(300) for row in request(i)] + [{"x": 0.123456789, "y": 1, "g": 0}]
+    assert server.update(rows, "key")[0] == 200
+    assert not on_disk(b"private")
+    until(lambda: "streamblr_checkpoints_total 1" in server.call("/metrics")[1])
+    assert not on_disk(b"0.123456789")
+    assert server.update(rows, "key")[1]["repeated"]
+    server.stop(signal.SIGKILL)
+    expected.update_many(rows)
+    assert streamblr.load(path).summary().to_dict() == expected.summary().to_dict()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits another process's file size")
+def test_rows_that_the_disk_refuses_are_not_learned(serve, tmp_path):
+    import resource
+
+    _, path = new(tmp_path)
+    server, usual = serve(path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    assert server.update(request(0), "0")[0] == 200
+    before = server.summary()
+    resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (1, usual[1]))
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(lambda i: server.update(request(i), str(i))[0], range(1, 9))) == {503}
+    assert server.summary() == before == streamblr.load(path).summary().to_dict()
+    assert server.call("/predict", {"rows": request(1)})[0] == 200
+    resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, usual)
+    until(lambda: server.update(request(1), "1") == (200, {"accepted": 2, "repeated": False}))
+    resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (1, usual[1]))
+    assert server.stop(signal.SIGTERM) == 1
+    assert streamblr.load(path).n_rows == 4
