@@ -55,7 +55,7 @@ def _draw(axes: Axes, panel: Panel, names: list[str]) -> None:
     axes.set_yticks(rows, names, **literal(*names))
     axes.grid(False, axis="y")
     for row, value in enumerate(estimate):
-        text = f"{value:,.0f}" if 100 <= abs(value) < 1e6 else f"{value:.3g}"
+        text = f"{value:,.0f}" if 100 <= abs(value) < 1e6 else f"{value:z.3g}"
         axes.text(1.02, row, text, transform=axes.get_yaxis_transform(), va="center", size=8, color=INK)
 
 
@@ -155,7 +155,7 @@ def residuals(found: Diagnostics, target: int, name: str) -> Figure:
     alpha = float(np.clip(300 / points.shape[1], 0.2, 0.8))
     axes.axhline(0, color=GREY, linewidth=0.9)
     axes.scatter(points[0], points[1], s=7, color=BLUE, alpha=alpha, linewidths=0, rasterized=True)
-    if (bins := min(sample.shape[1] // 50, 40)) > 1:
+    if (bins := min(sample.shape[1] // 200, 40)) > 1:
         parts = np.array_split(sample[:, np.argsort(sample[0])], bins, axis=1)
         centres = [np.median(part[0]) for part in parts]
         low, middle, high = np.array([np.quantile(part[1], [0.05, 0.5, 0.95]) for part in parts]).T

@@ -96,17 +96,19 @@ class Effects:
         return np.asarray(np.sqrt((squares.sum(axis=0) + between) / weights.sum()))
 
     def _scales(self, levels: Levels) -> Array:
-        """What multiplies each coefficient, the intercept first."""
+        """What multiplies each coefficient, the intercept first. An SD of 0 would make any effect look certain."""
         scales = np.ones(1 + self.design.features(levels))
         for (term, span), sd in zip(_blocks(self.design, levels), self._sds, strict=True):
-            scales[1 + span.start : 1 + span.stop] = sd if term.numeric else 1.0
+            scales[1 + span.start : 1 + span.stop] = sd if term.numeric and sd > 0 else 1.0
         return scales
 
     def _panels(self, levels: Levels, values: Array, axis: str, level_title: str) -> list[Panel]:
         """`values` is (3, 1 + features), and NaN for a coefficient that has no estimate."""
         names = self.design.layout(levels).names
         rows: dict[str, list[int]] = {_NUMERIC: []}
-        for term, span in _blocks(self.design, levels):
+        for (term, span), sd in zip(_blocks(self.design, levels), self._sds, strict=True):
+            for i in span if term.numeric and sd == 0 else ():
+                names[1 + i] += " (constant)"
             title = f"Slopes of {term.name}, per SD" if term.numeric else level_title.format(term.name)
             rows.setdefault(title if term.categorical else _NUMERIC, []).extend(1 + i for i in span)
         if not self.design.terms:

@@ -12,8 +12,9 @@ from streamblr.tables.labels import printable
 _BUNDLED = "DejaVu Sans"
 
 
-def width(text: str) -> int:
-    return sum(1 + (east_asian_width(letter) in "WF") for letter in text)
+def width(text: str) -> float:
+    """Roughly, in lower-case letters. The reader's fonts are unknown, so it cannot be measured."""
+    return sum(1.6 if east_asian_width(c) in "WF" or c in "MWmw@%" else 1.1 if c.isupper() else 1.0 for c in text)
 
 
 def shortened(text: str, most: int) -> str:
@@ -21,7 +22,7 @@ def shortened(text: str, most: int) -> str:
     text = printable(text)
     if width(text) <= most:
         return text
-    half = max((most - 1) * len(text) // width(text) // 2, 1)
+    half = max(int((most - 1) * len(text) / width(text) / 2), 1)
     return f"{text[:half]}…{text[-half:]}"
 
 

@@ -21,7 +21,7 @@ h3 { font-size: 16px; margin: 18px 0 4px }
 p, figcaption { color: #56606c; margin: 4px 0 10px }
 figcaption { font-size: 13px; padding: 0 8px }
 dl { display: grid; grid-template-columns: max-content 1fr; gap: 1px 18px; margin: 0; padding: 12px 16px;
-  background: #f4f6f8; border-radius: 8px; max-height: 280px; overflow: auto }
+  background: #f4f6f8; border-radius: 8px }
 dt { color: #56606c } dd { margin: 0 }
 .columns { columns: 440px; column-gap: 28px } .columns > * { break-inside: avoid }
 .row { display: grid; grid-template-columns: repeat(auto-fit, minmax(280px, 1fr)); gap: 14px }
@@ -32,7 +32,7 @@ th, td { padding: 3px 12px; text-align: right; white-space: nowrap; border-botto
 th { position: sticky; top: 0; background: #f4f6f8 }
 .name { text-align: left; white-space: normal; min-width: 6em; unicode-bidi: isolate }
 summary { cursor: pointer; color: #1f66ad; padding: 3px 0 }
-@media print { dl, .table { max-height: none } }
+@media print { .table { max-height: none } }
 """
 
 
@@ -48,8 +48,8 @@ def box(style: str, parts: Iterable[str]) -> str:
     return f'<div class="{style}">{"".join(parts)}</div>'
 
 
-def folded(summary: str, parts: Iterable[str]) -> str:
-    return f"<details>{tag('summary', summary)}{''.join(parts)}</details>"
+def folded(summary: str, parts: Iterable[str], *, shown: bool = False) -> str:
+    return f"<details{' open' * shown}>{tag('summary', summary)}{''.join(parts)}</details>"
 
 
 def facts(pairs: Iterable[tuple[str, str]]) -> str:

@@ -52,7 +52,7 @@ def _coefficients(effects: Effects) -> str:
     header, *rows = effects.table._cells(_MOST_COEFFICIENTS)
     rest = effects.table._rest(_MOST_COEFFICIENTS)
     parts = [table(header, rows, names=len(header) - 4), tag("p", f"{rest}: see streamblr show --csv.") * bool(rest)]
-    return folded("Table of coefficients, in their own units", parts)
+    return folded("Table of coefficients, in their own units", parts, shown=len(rows) <= charts.MOST_ROWS)
 
 
 def _single(effects: Effects) -> Iterator[str]:
@@ -108,7 +108,7 @@ def _checks(effects: Effects, found: Diagnostics) -> Iterator[str]:
     columns = [[f"{v:.4g}" for v in np.ravel(one)] for one in (scores.rmse, scores.r2, scores.mean_log_density)]
     columns += [[f"{v:.1%}" for v in np.ravel(share)] for share in scores.coverage.values()]
     yield table(header, zip(effects.targets, *columns, strict=True))
-    sampled = f"From {found.sample.shape[-1]:,} rows. Lines mark 5%, 50% and 95%: look for a bend or a fan."
+    sampled = f"From {found.sample.shape[-1]:,} rows. Look for a bend or a fan. Any lines mark 5%, 50% and 95%."
     for target, heading in _titled(effects):
         drawings = [
             figure(charts.calibration(found, target), "Above the diagonal, intervals are too wide; below, too narrow."),
@@ -119,7 +119,7 @@ def _checks(effects: Effects, found: Diagnostics) -> Iterator[str]:
 
 
 def _sections(effects: Effects, found: Diagnostics | None) -> Iterator[str]:
-    yield facts(effects.table.facts())
+    yield facts((name, shortened(text, 300)) for name, text in effects.table.facts())
     if len(effects.targets) > _MOST_TARGETS:
         yield tag("p", f"Charts cover the first {_MOST_TARGETS} targets. Model.plot(target=...) draws any other.")
     yield tag("h2", "Effects")
