@@ -64,8 +64,8 @@ class Ledger:
     unfinished: Unfinished | None = None
     # The reading options that later runs inherit, such as how text is spelled.
     options: dict[str, Any] = field(default_factory=dict)
-    # The server journal that feeds this model, and the last of its records that the model holds.
-    journal: tuple[str, int] | None = None
+    # The server journal that feeds this model, the last of its records held here, and whether more may follow.
+    journal: tuple[str, int, bool] | None = None
 
     def __post_init__(self) -> None:
         self._by_content: dict[tuple[str, Partition], int] = {}
