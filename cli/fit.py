@@ -3,6 +3,8 @@ from typing import Any
 
 import click
 
+from streamblr.seam import integration
+
 from . import options
 from .terminal import Interrupted, ProgressBar, say
 
@@ -62,7 +64,7 @@ def fit(sources: tuple[str, ...], no_intercept: bool, scheduler: str | None, **r
         with ExitStack() as stack:
             if scheduler:
                 arguments["client"] = stack.enter_context(
-                    options.integration("dask", "dask").connected(scheduler, rest["threads"])
+                    integration("dask", "dask").connected(scheduler, rest["threads"])
                 )
             model = streamblr.fit(sources, on_progress=stack.enter_context(ProgressBar()), **arguments)
     except Interrupted:

@@ -14,6 +14,8 @@ from .evaluate import evaluate
 from .fit import fit
 from .merge import merge
 from .predict import predict
+from .report import report
+from .serve import serve
 from .show import show
 from .terminal import Interrupted, Notes, say
 from .tune import tune
@@ -43,7 +45,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[fit, show, predict, evaluate, verify, tune, merge],
+    commands=[fit, show, predict, evaluate, verify, report, tune, merge, serve],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="streamblr")

@@ -38,9 +38,7 @@ def merge(checkpoints: tuple[str, ...], output: str) -> None:
         ):
             model = load_model(checkpoint)
             if unfinished := model.ledger.unfinished:
-                say(
-                    f"{place.name} had not finished {unfinished.path}. Run `streamblr fit` on that file to count its rows."
-                )
+                say(f"{place.name} had not finished {unfinished.path}. Its rows count once `fit` has read it.")
             if total is None:
                 total = model
                 continue

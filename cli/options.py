@@ -1,7 +1,6 @@
 """Options that several commands share."""
 
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any, TypeVar
 
 import click
@@ -102,11 +101,3 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
             raise UsageError(f"--prior and --{rivals.pop().replace('_', '-')} each set the prior. Give only one.")
         options |= read_prior(path)
     return options
-
-
-def integration(module: str, extra: str) -> Any:
-    """One of the optional integrations, or a message that says how to install it."""
-    try:
-        return import_module(f"streamblr.integrations.{module}")
-    except ModuleNotFoundError as error:
-        raise UsageError(f"This needs {error.name}. In the streamblr folder, run: pip install '.[{extra}]'") from None

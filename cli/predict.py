@@ -1,4 +1,3 @@
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,16 +40,13 @@ def predict(
       streamblr predict m.blr new.parquet --keep id --output predictions.parquet
     """
     from streamblr.checkpoint import load_model
-    from streamblr.tables.output import format_of, write_tables
+    from streamblr.tables.output import format_of, require_apart, write_tables
     from streamblr.tables.predictions import prediction_tables
     from streamblr.tables.sources import discover
 
     format_of(output)
     model, inputs = load_model(checkpoint), discover(sources).sources
-    if os.path.realpath(output) in {
-        os.path.realpath(path) for path in (checkpoint, *(source.path for source in inputs))
-    }:
-        raise click.UsageError(f"--output {output} is also an input. Write the predictions somewhere else.")
+    require_apart(output, checkpoint, inputs)
     rows = nulls = 0
 
     def counted(bar: ProgressBar) -> Iterator[Any]:

@@ -2,6 +2,8 @@ from typing import Any
 
 import click
 
+from streamblr.seam import integration
+
 from . import options
 from .terminal import say
 
@@ -25,6 +27,6 @@ def report(checkpoint: str, sources: tuple[str, ...], output: str, **rest: Any) 
     Example:
       streamblr report m.blr data/flights --output report.html
     """
-    options.integration("report", "report").write(checkpoint, sources, output, **rest)
+    integration("report", "report").write(checkpoint, sources, output, **rest)
     if output != "-":
         say(f"Wrote {output}.")

@@ -4,6 +4,7 @@ from typing import IO
 import click
 
 from streamblr.errors import UsageError
+from streamblr.seam import integration
 
 from . import options
 
@@ -55,6 +56,6 @@ def serve(
     Example:
       streamblr serve m.blr --port 8000
     """
-    service = options.integration("service", "serve")
+    service = integration("service", "serve")
     limits = service.Limits(max_body_bytes, max_rows, max_new_levels)
     service.serve(checkpoint, host, port, _token(token_file), limits, checkpoint_every)

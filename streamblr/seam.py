@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
+from importlib import import_module
 from typing import Any
+
+from streamblr.errors import UsageError
 
 
 def save(model: Any, path: str | os.PathLike[str]) -> None:
@@ -19,6 +22,12 @@ def evaluate(model: Any, sources: Any, **options: Any) -> Any:
 
 
 def plot(model: Any, **options: Any) -> Any:
-    from streamblr.integrations.report import plot
+    return integration("report", "report").plot(model, **options)
 
-    return plot(model, **options)
+
+def integration(module: str, extra: str) -> Any:
+    """One of the optional integrations, or a message that says how to install it."""
+    try:
+        return import_module(f"streamblr.integrations.{module}")
+    except ModuleNotFoundError as error:
+        raise UsageError(f"This needs {error.name}. In the streamblr folder, run: pip install '.[{extra}]'") from None

@@ -30,6 +30,10 @@ def _tuples(value: Any) -> Any:
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
 
+def _fields(stored: Json, **rebuilt: Any) -> Json:
+    return {name: _tuples(value) for name, value in stored.items()} | rebuilt
+
+
 def _levels(stored: list[list[list[str]]]) -> Levels:
     return [list(map(tuple, own)) for own in stored]
 
@@ -132,22 +136,16 @@ class Unpacker:
         )
 
     def _ledger(self, stored: Json) -> Ledger:
-        entries = [
-            Entry(**{name: _tuples(value) for name, value in entry.items()} | {"tail": Tail(entry["tail"])})
-            for entry in stored["entries"]
-        ]
+        entries = [Entry(**_fields(entry, tail=Tail(entry["tail"]))) for entry in stored["entries"]]
         if unfinished := stored["unfinished"]:
-            unfinished = Unfinished(
-                **unfinished | {"cursor": tuple(unfinished["cursor"]), "tally": self._tally(unfinished["tally"])}
-            )
+            unfinished = Unfinished(**_fields(unfinished, tally=self._tally(unfinished["tally"])))
         paths = {path: (stamp, number) for path, (stamp, number) in stored["paths"].items()}
         return Ledger(entries, paths, unfinished, stored["options"], _tuples(stored["journal"]))
 
     def model(self, manifest: Json) -> tuple[Settings, State | None, Ledger]:
-        stated = {name: _tuples(value) for name, value in manifest["settings"].items()}
-        settings = Settings(
-            **stated | {"forgetting": Forgetting(**stated["forgetting"]), "prior": Prior(**stated["prior"])}
-        )
+        stated = manifest["settings"]
+        forgetting, prior = Forgetting(**stated["forgetting"]), Prior(**stated["prior"])
+        settings = Settings(**_fields(stated, forgetting=forgetting, prior=prior))
         state = None
         if stored := manifest["state"]:
             columns = {name: Column(Kind(c["kind"]), c["width"], c["zone"]) for name, c in stored["columns"].items()}

@@ -15,6 +15,10 @@ from streamblr.core.forgetting import Forgetting
 from streamblr.core.posterior import Posterior
 
 
+def _triangle(rows: Array) -> Array:
+    return np.asarray(np.linalg.qr(rows, mode="r"))
+
+
 @dataclass
 class Solution:
     """The slacks are first-order bounds on what one rounding error in the data does: absolute, and relative."""
@@ -43,7 +47,7 @@ class Batch:
             0.5 ** ((now - then) / self._forgetting.half_life) for then in (times, self._now if self.rows else now)
         )
         rows = np.sqrt(weights * keep)[:, None] * np.column_stack([np.ones(len(values)), values - self._origin])
-        self._r = np.linalg.qr(np.vstack([np.sqrt(old) * self._r, rows]), mode="r")
+        self._r = _triangle(np.vstack([np.sqrt(old) * self._r, rows]))
         self.rows, self._count, self._now = self.rows + len(values), old * self._count + keep.sum(), now
 
     def solve(self, posterior: Posterior, target: int) -> Solution:
@@ -61,7 +65,7 @@ class Batch:
             constraints = np.pad(penalty.constraints, [(0, 0), (1, 0)])[:, layout.shown]
             bound = constraints.any(axis=0)
             basis = np.hstack([basis[:, ~bound], basis[:, bound] @ scipy.linalg.null_space(constraints[:, bound])])
-        r = np.linalg.qr(np.column_stack([a @ basis, b]), mode="r")
+        r = _triangle(np.column_stack([a @ basis, b]))
         inverse = scipy.linalg.solve_triangular(r[:-1, :-1], np.eye(len(r) - 1))
         sigma = posterior.tuning.noise_sd[target]
         if np.isnan(sigma):

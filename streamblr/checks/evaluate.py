@@ -39,7 +39,7 @@ _MISSING = "(missing)"
 _ROWS, _MEAN, _SPREAD, _ERROR, _DENSITY, _COVERED = range(6)
 
 
-def _sums(found: Residuals, sets: Indices, count: int) -> Array:
+def score_sums(found: Residuals, sets: Indices, count: int) -> Array:
     """(sets, sums, targets)."""
     prediction = found.prediction
     error = np.abs(found.y - prediction.mean)
@@ -54,7 +54,7 @@ def _sums(found: Residuals, sets: Indices, count: int) -> Array:
     return np.array([rows, mean, *map(total, others)]).transpose(2, 0, 1)
 
 
-def _joined(a: Array, b: Array) -> Array:
+def joined_sums(a: Array, b: Array) -> Array:
     """The mean and the spread about it combine by Chan's formula, and the other sums add."""
     total, gap = a + b, b[..., _MEAN, :] - a[..., _MEAN, :]
     share = b[..., _ROWS, :] / np.maximum(total[..., _ROWS, :], 1)
@@ -122,11 +122,11 @@ class _Totals:
         return cls(np.zeros((_COVERED + len(LEVELS), len(design.targets))))
 
     def add(self, other: _Totals, column: str | None) -> None:
-        self.overall = _joined(self.overall, other.overall)
+        self.overall = joined_sums(self.overall, other.overall)
         if other.by:
             nothing = np.zeros(self.overall.shape)
             mine = np.array([self.by.get(key, nothing) for key in other.by])
-            self.by.update(zip(other.by, _joined(mine, np.array(list(other.by.values()))), strict=True))
+            self.by.update(zip(other.by, joined_sums(mine, np.array(list(other.by.values()))), strict=True))
         self.skipped, self.unscored = self.skipped + other.skipped, self.unscored + other.unscored
         if len(self.by) > MOST_LEVELS:
             raise DataError(f"{column!r} has more than {MOST_LEVELS:,} levels to score. Choose another --by.")
@@ -134,7 +134,7 @@ class _Totals:
 
 def _score(predictor: Predictor, chunk: Chunk, by: str | None) -> _Totals:
     found = residuals(predictor, chunk)
-    totals = _Totals(_sums(found, np.zeros(len(found.rows), np.intp), 1)[0], {}, found.skipped, found.unscored)
+    totals = _Totals(score_sums(found, np.zeros(len(found.rows), np.intp), 1)[0], {}, found.skipped, found.unscored)
     if by is not None and len(found.rows):
         try:
             coded = values.Coded(chunk.table.column(by))
@@ -142,7 +142,7 @@ def _score(predictor: Predictor, chunk: Chunk, by: str | None) -> _Totals:
         except values.Unfit as error:
             raise DataError(f"{chunk.source}: column {by!r} {error}") from None
         totals.by = dict(
-            zip([_MISSING if key is None else key for key in keys], _sums(found, sets, len(keys)), strict=True)
+            zip([_MISSING if key is None else key for key in keys], score_sums(found, sets, len(keys)), strict=True)
         )
     return totals
 

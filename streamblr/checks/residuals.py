@@ -32,5 +32,6 @@ def residuals(predictor: Predictor, chunk: Chunk) -> Residuals:
             se = np.sqrt(se_mean**2 + (se**2 - se_mean**2) / block.weights)
     rows = np.arange(len(block)) if encoded.kept is None else encoded.kept
     if not (scored := np.isfinite(se).all(axis=0)).all():
-        rows, y, mean, se, se_mean, dof = (values[..., scored] for values in (rows, y, mean, se, se_mean, dof))
+        rows = rows[scored]
+        y, mean, se, se_mean, dof = (values[:, scored] for values in (y, mean, se, se_mean, dof))
     return Residuals(rows, y, Prediction(mean, se, se_mean, dof), encoded.skipped, len(block) - len(rows))

@@ -52,9 +52,8 @@ class Verdict:
         lines = [f"{self.rows:,} rows in {self.files:,} files {rows}"]
         lines += [f"  {printable(problem)}" for problem in self.problems[:_PROBLEMS_SHOWN]]
         lines += [f"  and {hidden:,} more"] * (hidden > 0)
-        lines.append(
-            f"Digits that agree with the batch formula: {self.mean_digits:.1f} in the means, {self.se_digits:.1f} in the standard errors"
-        )
+        digits = f"{self.mean_digits:.1f} in the means, {self.se_digits:.1f} in the standard errors"
+        lines.append(f"Digits that agree with the batch formula: {digits}")
         return "\n".join([*lines, "OK" if self.ok else "MISMATCH"])
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
@@ -19,6 +20,8 @@ from streamblr.core.posterior import Posterior
 from streamblr.core.priors import Penalty, Tuning
 from streamblr.core.summary import Summary
 
+# What packing a row for the kernels raises if it needs the careful path, which converts it or names its fault.
+NOT_PLAIN = (KeyError, TypeError, ValueError, OverflowError, struct.error)
 _BLOCKS_BEFORE_SETTLING = 64
 
 
@@ -114,7 +117,7 @@ class Live:
         if carry is not None and carry.joint is not None:
             return carry, carry.joint
         views = self.views()
-        self._snapshot = posterior = Posterior.fit(self.penalty, views[None], carry and carry.tuning)
+        self._snapshot = posterior = Posterior.fit(self.penalty, views[None], carry.tuning if carry else None)
         joint = posterior.joint.copy()
         joint.clock[...] = 0.0
         if carry is None:

@@ -66,7 +66,9 @@ class Posterior:
     def noise_sd(self) -> Array:
         if self.gaussian:
             return self.tuning.noise_sd
-        return np.sqrt(np.divide(self._misfit, self.dof, out=np.full(self.dof.shape, np.inf), where=self.dof > 0))
+        variance = np.full(self.dof.shape, np.inf)
+        np.divide(self._misfit, self.dof, out=variance, where=self.dof > 0)
+        return np.sqrt(variance)
 
     @cached_property
     @serial_blas
@@ -138,13 +140,13 @@ class Posterior:
         return np.asarray(slopes - self._inverse @ (across.transpose(0, 2, 1) @ pull))
 
     @cached_property
-    def _level_variance(self) -> Array:
+    def level_variance(self) -> Array:
         """The variance of the line at the mean of the features, relative to the noise."""
         with np.errstate(divide="ignore"):
             return 1.0 / self.joint.weight
 
     @cached_property
-    def _root(self) -> Array:
+    def slope_root(self) -> Array:
         """(b, 1 + features, features): a root of the covariance that the slopes cause."""
         return self._coefficients(self._constrained(self._inverse), np.zeros(1))
 
@@ -152,14 +154,14 @@ class Posterior:
     @serial_blas
     def cov(self) -> Array:
         """Sigma_N, or the Student-t scale matrix."""
-        cov = self._root @ self._root.transpose(0, 2, 1)
-        cov[:, 0, 0] += self._level_variance
+        cov = self.slope_root @ self.slope_root.transpose(0, 2, 1)
+        cov[:, 0, 0] += self.level_variance
         return times(self.noise_sd[:, None, None] ** 2, cov)
 
     @cached_property
     def se(self) -> Array:
-        variance = np.einsum("bij,bij->bi", self._root, self._root)
-        variance[:, 0] += self._level_variance
+        variance = np.einsum("bij,bij->bi", self.slope_root, self.slope_root)
+        variance[:, 0] += self.level_variance
         return times(self.noise_sd[:, None], np.sqrt(variance))
 
     @cached_property
@@ -192,7 +194,7 @@ class Posterior:
 
     def draw_noise(self, count: int, random: np.random.Generator) -> Array:
         """(b, count) draws of sigma."""
-        if not np.isfinite(self.noise_sd * self._level_variance).all():
+        if not np.isfinite(self.noise_sd * self.level_variance).all():
             raise UndeterminedError(
                 "There are too few rows to draw from: this prior learns its scale from the data. "
                 "Add rows, or state prior_precision and noise_precision."
@@ -207,7 +209,7 @@ class Posterior:
         """(b, 1 + features, count) coefficient draws, one for each draw of the `noise`."""
         normal = random.standard_normal((len(noise), self.joint.width, noise.shape[1])) * noise[:, None]
         slopes = self._constrained(triangles.solve(self.joint.factor[:, :-1, :-1], normal[:, 1:]))
-        level = normal[:, 0] * np.sqrt(self._level_variance)[:, None]
+        level = normal[:, 0] * np.sqrt(self.level_variance)[:, None]
         return self.mean[:, :, None] + self._coefficients(slopes, level)
 
     def line(self, block: Block, member: int | Indices) -> tuple[Array, Array]:
@@ -233,7 +235,7 @@ class Posterior:
                 product += term.times(matrix[: term.size]).T
                 matrix = matrix[term.size :]
             whitened, fitted = product[:-1], product[-1]
-        variance = np.einsum("jn,jn->n", whitened, whitened) + self._level_variance[member]
+        variance = np.einsum("jn,jn->n", whitened, whitened) + self.level_variance[member]
         return fitted + self.joint.mean[member, -1], variance
 
     def errors(self, variance: Array, member: int | Indices) -> tuple[Array, Array]:

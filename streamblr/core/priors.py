@@ -115,7 +115,7 @@ class Prior:
     def _lookup(self, argument: str, name: str, term: str) -> float:
         value = getattr(self, argument)
         if isinstance(value, dict):
-            return float(value.get(name, value.get(term, value.get(EVERY_OTHER, _FLAT[argument]))))
+            value = value.get(name, value.get(term, value.get(EVERY_OTHER)))
         return _FLAT[argument] if value is None else float(value)
 
     def _roots(self, widths: Array) -> Array:
@@ -163,7 +163,7 @@ class Prior:
 
     def _matrix_root(self, matrix: Array) -> Array:
         """Upper L with L'L the precision. A covariance is factored from its far corner, so is never inverted."""
-        used = matrix.any(axis=0) | matrix.any(axis=1)
+        used = np.asarray(matrix.any(axis=0) | matrix.any(axis=1))
         if self.prior_cov is not None:
             used[-len(self.prior_cov) :] = True
         inner = matrix[np.ix_(used, used)]
@@ -175,7 +175,8 @@ class Prior:
             if self.prior_cov is None:
                 root[np.ix_(used, used)] = np.linalg.cholesky(inner).T
             else:
-                root[np.ix_(used, used)] = triangles.invert(np.linalg.cholesky(inner[::-1, ::-1])[None, ::-1, ::-1])[0]
+                lower: Any = np.linalg.cholesky(inner[::-1, ::-1])
+                root[np.ix_(used, used)] = triangles.invert(lower[None, ::-1, ::-1])[0]
         except np.linalg.LinAlgError:
             raise UsageError(f"{self._width} is not positive definite. Check its entries.") from None
         return root

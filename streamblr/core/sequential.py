@@ -15,7 +15,7 @@ from streamblr.core import matrices
 from streamblr.core.arrays import UNUSABLE, Array, floats, unusable
 from streamblr.core.forgetting import Forgetting, HalfLife
 from streamblr.core.layout import Layout
-from streamblr.core.live import Live
+from streamblr.core.live import NOT_PLAIN, Live
 from streamblr.core.posterior import Posterior
 from streamblr.core.prediction import Prediction
 from streamblr.core.priors import Prior, Stated
@@ -93,8 +93,8 @@ class SequentialPosterior(Results):
                 with self._lock:
                     if self._live.update(x, y, weight, math.nan):
                         return
-            except (TypeError, ValueError, OverflowError):
-                pass  # not the types that the kernel takes, so convert them
+            except NOT_PLAIN:
+                pass
         self._require_times(time)
         layout = self._live.penalty.layout
         x, y = self._row(x, "x", layout.features), self._row(y, "y", layout.targets)

@@ -6,7 +6,8 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ContextDecorator
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, TypeVar, cast
 
 from threadpoolctl import ThreadpoolController
 
@@ -59,41 +60,49 @@ def default_threads() -> int:
     return min(cores, 8)
 
 
-def in_order(submit: Callable[[T], Any], items: Iterable[T], window: int) -> Generator[Any, None, None]:
+def in_order(
+    submit: Callable[[Any], Any], items: Iterable[Any], window: int, is_work: Callable[[Any], bool] = lambda _: True
+) -> Generator[Any, None, None]:
     """Results of the futures that `submit` returns, in the order of `items`, with at most `window` in flight.
 
-    An error from `items` keeps its place too: it is raised after the results before it.
+    An item that is not work is its own result. An error from `items` is raised after the results before it.
     """
-    pending: deque[Any] = deque()
-    source = iter(items)
-    failure = None
+    pending: deque[tuple[bool, Any]] = deque()
+    source, in_flight = iter(items), 0
+    failure: Exception | None = None
     try:
-        while True:
-            try:
-                item = next(source)
-            except StopIteration:
-                break
-            except Exception as error:
-                failure = error
-                break
-            pending.append(submit(item))
-            if len(pending) >= window:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-        if failure is not None:
+        while failure is None or pending:
+            while failure is None and in_flight < window and (in_flight or not pending):
+                try:
+                    item = next(source)
+                except Exception as error:
+                    failure = error
+                else:
+                    pending.append((True, submit(item)) if is_work(item) else (False, item))
+                    in_flight += pending[-1][0]
+            if pending:
+                submitted, value = pending.popleft()
+                in_flight -= submitted
+                yield value.result() if submitted else value
+        if not isinstance(failure, StopIteration):
             raise failure
     finally:
-        for future in pending:
-            future.cancel()
+        for submitted, value in pending:
+            if submitted:
+                value.cancel()
 
 
-def thread_map(function: Callable[[T], R], items: Iterable[T], threads: int | None = None) -> Generator[R, None, None]:
-    """`map` on a pool of threads, in order and in bounded memory."""
+def thread_map(
+    function: Callable[[T], R],
+    items: Iterable[T],
+    threads: int | None = None,
+    is_work: Callable[[T], bool] = lambda _: True,
+) -> Generator[R, None, None]:
+    """`in_order` on a pool of threads."""
     threads = threads or default_threads()
     with serial_blas:
         if threads == 1:
-            yield from map(function, items)
+            yield from (function(item) if is_work(item) else cast(R, item) for item in items)
             return
         with ThreadPoolExecutor(threads, "streamblr") as pool:
-            yield from in_order(lambda item: pool.submit(function, item), items, threads + 2)
+            yield from in_order(partial(pool.submit, function), items, 2 * threads, is_work)

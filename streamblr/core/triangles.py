@@ -14,7 +14,7 @@ _SMALL = 48
 
 def _is_large_stack(stack: Array) -> bool:
     size = stack.shape[-1]
-    return 0 < size <= _SMALL and stack.size >= _MANY * size * size
+    return bool(0 < size <= _SMALL and stack.size >= _MANY * size * size)
 
 
 def _flat(stack: Array) -> Array:

@@ -12,8 +12,9 @@ from typing import Any
 
 from streamblr.checkpoint import Writer
 from streamblr.errors import DataError, UsageError
-from streamblr.ingest.books import Counts, log
-from streamblr.ingest.run import OnProgress, Options, Run, Stopped
+from streamblr.ingest.books import log
+from streamblr.ingest.keeper import Keeper, OnProgress, Stopped
+from streamblr.ingest.run import Run
 from streamblr.ingest.watch import watch as keep_watching
 from streamblr.tables.columns import Kind, listing
 from streamblr.tables.files import File
@@ -58,7 +59,7 @@ def _starting_model(writer: Writer | None, restart: bool, options: dict[str, Any
             raise UsageError(
                 "--restart discards the checkpoint with its settings, so give --target or --formula again."
             )
-        writer.require_replaceable()
+        writer.discard()
     if writer is None or restart or (model := writer.load()) is None:
         return Model(**options)
     columns = model.design.columns if model.design else {}
@@ -68,24 +69,13 @@ def _starting_model(writer: Writer | None, restart: bool, options: dict[str, Any
     return model
 
 
-def in_reading_order(sources: list[Source], model: Model) -> list[Source]:
-    """Each file once, sorted by path. Where age counts rows, the order in which they were named is the order of time."""
+def _in_reading_order(sources: list[Source], model: Model) -> list[Source]:
+    """Each file once, sorted by path. Where age counts rows, they stay in the order in which they were named."""
     files = list({source.path: source for source in sources if isinstance(source, File)}.values())
     forgetting = model.settings.forgetting
     if not forgetting or forgetting.timed:
         files.sort(key=lambda file: file.path)
     return files + [source for source in sources if not isinstance(source, File)]
-
-
-def _report(counts: Counts) -> None:
-    def files(count: int) -> str:
-        return f"{count:,} file{'s' * (count != 1)}"
-
-    parts = [f"Read {counts.rows:,} new rows from {files(counts.read + counts.grown)}"]
-    parts += [f"skipped {counts.skipped:,} rows with a missing value"] * bool(counts.skipped)
-    parts += [f"{files(counts.unchanged)} had been read before"] * bool(counts.unchanged)
-    parts += [f"{files(counts.twins)} had been read under another name"] * bool(counts.twins)
-    log.info("; ".join(parts) + ".")
 
 
 def fit(
@@ -130,7 +120,7 @@ def fit(
             found = discover(sources, known=ledger.paths, ignored=ignored, may_be_empty=watch)
             if found.passed_over and not watch:
                 log.info(f"Passed over files that are not tables: {listing(found.passed_over, 5)}.")
-            return in_reading_order(found.sources, model)
+            return _in_reading_order(found.sources, model)
 
         inputs = find()
         piped = not all(isinstance(source, File) for source in inputs)
@@ -138,29 +128,23 @@ def fit(
             raise UsageError("--watch needs files or folders, since a pipe cannot be read again.")
         if not inputs and not watch:
             raise UsageError("There is nothing to read. Name a file, a folder, a glob, a URI or '-'.")
-        run = Run(
-            model,
-            writer,
-            Options(threads, client, checkpoint_every, count_duplicates, watch, on_progress),
-            stop,
-        )
-        run.saves = not piped  # a pipe cannot be resumed, so such a run counts wholly or not at all
+        keeper = Keeper(model, writer, checkpoint_every, stop, on_progress)
+        run = Run(keeper, threads, client, count_duplicates, watch)
+        keeper.may_save = not piped  # a pipe cannot be resumed, so such a run counts wholly or not at all
         if writer is not None and not piped:
             stack.enter_context(_deferred_signals(stop))
         try:
-            keep_watching(run, find, stop) if watch else run.read(inputs)
-            run.refuse_mostly_missing()
-            run.saves = True
+            keep_watching(run, find) if watch else run.read(inputs)
+            keeper.refuse_mostly_missing()
+            keeper.may_save = True
         except Stopped:
             pass
         except (DataError, OSError, CancelledError):
-            run.save()
+            keeper.save()
             raise
-        run.save()
+        keeper.save()
         if not named_features and model.design is not None:
-            log.info(
-                f"Features, by default every other column: {listing([term.name for term in model.design.terms], 100)}."
-            )
-        if run.books is not None:
-            _report(run.books.counts)
+            names = [term.name for term in model.design.terms]
+            log.info(f"Features, by default every other column: {listing(names, 100)}.")
+        log.info(str(keeper.counts))
     return model

@@ -5,14 +5,14 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable, Container
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from streamblr.errors import DataError
 from streamblr.ingest import fingerprint
+from streamblr.ingest.keeper import Keeper
 from streamblr.ingest.tasks import Finish, Reader, Reading
 from streamblr.tables.files import File, Unreadable, reading
 from streamblr.tables.ledger import Entry, Tail
-from streamblr.tables.model import Model
 from streamblr.tables.tally import Tally
 
 log = logging.getLogger("streamblr")
@@ -27,40 +27,21 @@ def recently_changed(file: File) -> bool:
     return time.time() - file.modified < QUIET_SECONDS
 
 
-@dataclass
-class Counts:
-    """What a run has done."""
-
-    read: int = 0
-    grown: int = 0
-    unchanged: int = 0
-    twins: int = 0
-    rows: int = 0
-    skipped: int = 0
-
-
 class Books:
     """`read_on` reads the rest of a text file from a Reading's cursor."""
 
     def __init__(
-        self, model: Model, reader: Reader, count_duplicates: bool, read_on: Callable[[File, Reading], Finish]
+        self, keeper: Keeper, reader: Reader, count_duplicates: bool, read_on: Callable[[File, Reading], Finish]
     ) -> None:
-        self._model, self._reader, self._count_duplicates, self._read_on = (
-            model,
-            reader,
-            count_duplicates,
-            read_on,
-        )
-        self._ledger = model.ledger
-        self.counts = Counts()
-        self.changed = False
+        self._keeper, self._reader, self._count_duplicates, self._read_on = keeper, reader, count_duplicates, read_on
+        self._model, self._ledger, self.counts = keeper.model, keeper.model.ledger, keeper.counts
 
     def _add(self, tally: Tally, source: str) -> tuple[int, int]:
         rows, skipped = tally.rows, tally.skipped
         self._model.absorb(self._reader.design, tally, source)
         self.counts.rows += rows
         self.counts.skipped += skipped
-        self.changed = True
+        self._keeper.changed = True
         return rows, skipped
 
     def _twin(self, path: str, number: int) -> None:
@@ -75,10 +56,11 @@ class Books:
         else:
             self._twin(file.path, number)
         self._ledger.paths[file.path] = file.stamp, number
-        self.changed = True
+        self._keeper.changed = True
 
     def enter_stream(self, name: str, tally: Tally, digest: int | None, size: int) -> None:
         """A pipe, or a table in memory, which has no digest."""
+        self._keeper.reading = None
         text = None if digest is None else fingerprint.finished(digest)
         if text and not self._count_duplicates and (twin := self._ledger.holding(text, ())) is not None:
             self._twin(name, twin)
@@ -100,6 +82,9 @@ class Books:
 
     def enter(self, file: File, result: Reading, finish: Finish) -> None:
         """A file at a new path, read from its start."""
+        self._keeper.reading = None
+        if self._ledger.unfinished is not None and self._ledger.unfinished.path == file.path:
+            self._keeper.drop_unfinished()
         digest = fingerprint.finished(result.progress.digest)
         self._require_unchanged(file, digest, finish)
         if not self._count_duplicates:
@@ -170,7 +155,7 @@ class Books:
         if stale:
             self._model.retract(stale)
             self.counts.rows += rows
-        self.counts.grown += 1
+        self.counts.read += 1
         earlier = (
             (*entry.earlier, entry.digest)[-_VERSIONS_KEPT:] if entry.rows and digest != entry.digest else entry.earlier
         )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable
 
@@ -16,7 +15,8 @@ _POLL_SECONDS = 0.5
 _STILL_SECONDS, _PATIENCE_SECONDS = 1.0, 5.0
 
 
-def watch(run: Run, list_files: Callable[[], list[File]], stop: threading.Event) -> None:
+def watch(run: Run, list_files: Callable[[], list[File]]) -> None:
+    keeper = run.keeper
     noticed: dict[str, float] = {}  # when each changing file was first passed over
     failed: dict[str, tuple[str, bool]] = {}  # the stamp at which a file failed, and whether it can only be waited for
 
@@ -42,13 +42,13 @@ def watch(run: Run, list_files: Callable[[], list[File]], stop: threading.Event)
             run.read(list(filter(is_ready, files)))
         except DataError as error:
             file = run.current
-            if file is None or not run.saves or not (isinstance(error, Unreadable) or recently_changed(file)):
+            if file is None or not keeper.may_save or not (isinstance(error, Unreadable) or recently_changed(file)):
                 raise
             if file.path not in failed:
                 log.warning(f"Waiting for {file.path}, which may still be being written. So far: {error}")
             failed[file.path] = file.stamp, isinstance(error, Unreadable) and not file.remote
             continue
-        run.refuse_mostly_missing()
-        run.idle()
-        stop.wait(max(_POLL_SECONDS, 4 * listing))
-        run.check()
+        keeper.refuse_mostly_missing()
+        keeper.idle()
+        keeper.stop.wait(max(_POLL_SECONDS, 4 * listing))
+        keeper.check()

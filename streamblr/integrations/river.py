@@ -17,14 +17,13 @@ from streamblr.core import matrices
 from streamblr.core.arrays import LARGEST, UNUSABLE, Array, floats
 from streamblr.core.forgetting import FADED, Forgetting
 from streamblr.core.layout import INTERCEPT, Layout
-from streamblr.core.live import Live
+from streamblr.core.live import NOT_PLAIN, Live
 from streamblr.core.prediction import Prediction
 from streamblr.core.priors import EVERY_OTHER, Penalty, Prior, Stated
 from streamblr.core.sequential import SequentialPosterior
 from streamblr.errors import DataError, UndeterminedError, UsageError
 
 Features = Mapping[Any, Any]
-_NOT_PLAIN = (KeyError, TypeError, ValueError, OverflowError, struct.error)
 # A block makes the prior tune again, which costs more than this many rows do one by one.
 _SMALLEST_BLOCK = 256
 
@@ -33,7 +32,7 @@ def _number(value: Any, name: str) -> float:
     try:
         if not isinstance(value, str | bytes) and abs(number := float(value)) <= LARGEST:
             return number
-    except _NOT_PLAIN:
+    except NOT_PLAIN:
         pass
     raise DataError(f"{name} is {value!r:.60}, and must be a number that is not {UNUSABLE}. Encode or drop it.")
 
@@ -97,7 +96,7 @@ class BayesianRegressor(base.Regressor):  # type: ignore[misc]
             try:
                 struct.pack_into(self._format, self._x.data, 0, *self._values(x))
                 return {}
-            except _NOT_PLAIN:
+            except NOT_PLAIN:
                 pass
         self._x.fill(0.0)
         places, unseen = self._places, {}

@@ -49,7 +49,7 @@ def flat_columns(design: Design, fits: list[Fit], *, with_cov: bool = False) -> 
     for fit in fits:
         present = _present(fit)
         member, coefficient = np.nonzero(present)
-        found = {
+        found: dict[str, Any] = {
             "group": len(keys) + member // targets,
             "target": member % targets,
             "name": len(names) + coefficient,
@@ -170,7 +170,7 @@ class Coefficients:
     def to_dict(self) -> dict[str, Any]:
         """What `streamblr show --json` prints. Infinite and undefined numbers are None."""
         settings = self.design.settings
-        records = {}
+        records: dict[str, dict[str, Any]] = {}
         for fit in self.fits:
             present = _present(fit)
             records |= {key: self._record(fit, group, present) for group, key in enumerate(fit.keys)}
@@ -228,7 +228,7 @@ class Coefficients:
             facts.append(("Log evidence", ", ".join(f"{value:,.3f}" for value in posterior.log_evidence)))
         return facts
 
-    def _cells(self, most: int | None) -> list[list[str]]:
+    def cells(self, most: int | None) -> list[list[str]]:
         tail = 50 * (1 - self.level)
         header = [*self._labels, "coefficient", "mean", "se", f"{tail:.4g}%", f"{100 - tail:.4g}%"]
         columns = [column.to_pylist() for column in self.to_arrow().slice(0, most).columns]
@@ -237,14 +237,14 @@ class Coefficients:
             *([c if isinstance(c, str) else number(c) for c in row] for row in zip(*columns, strict=True)),
         ]
 
-    def _rest(self, most: int | None) -> str:
+    def rest(self, most: int | None) -> str:
         hidden = 0 if most is None else self._flat.num_rows - most
         return f"... and {hidden:,} more coefficients" if hidden > 0 else ""
 
     def text(self, most: int | None = None) -> str:
         """The facts, and the first `most` coefficients."""
         facts = aligned([list(fact) for fact in self.facts()], left=2)
-        return f"{facts}\n\n{aligned(self._cells(most), left=1 + len(self._labels))}\n{self._rest(most)}".rstrip()
+        return f"{facts}\n\n{aligned(self.cells(most), left=1 + len(self._labels))}\n{self.rest(most)}".rstrip()
 
     def __str__(self) -> str:
         return self.text()
@@ -256,7 +256,8 @@ class Coefficients:
         def row(tag: str, cells: list[str]) -> str:
             return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
 
-        header, *body = self._cells(200)
+        header, *body = self.cells(200)
         facts = "<br>".join(f"<b>{name}</b> {html.escape(text)}" for name, text in self.facts())
-        table = f"<table><thead>{row('th', header)}</thead><tbody>{''.join(row('td', cells) for cells in body)}</tbody></table>"
-        return f'<div class="tex2jax_ignore mathjax_ignore"><p>{facts}</p>{table}{self._rest(200)}</div>'
+        rows = "".join(row("td", cells) for cells in body)
+        table = f"<table><thead>{row('th', header)}</thead><tbody>{rows}</tbody></table>"
+        return f'<div class="tex2jax_ignore mathjax_ignore"><p>{facts}</p>{table}{self.rest(200)}</div>'

@@ -192,7 +192,9 @@ class Design:
     def _contrasts(self, levels: Levels) -> list[tuple[Indices, Indices]]:
         """A categorical term's columns add up to those of each simpler term with the same numeric part."""
         each = iter(levels)
-        blocks = [(set(), [], [()], range(-1, 0))] if self.settings.intercept else []
+        blocks: list[tuple[set[str], list[str], list[Level], range]] = []
+        if self.settings.intercept:
+            blocks.append((set(), [], [()], range(-1, 0)))
         for term, span in zip(self.terms, self.spans(levels), strict=True):
             names = [factor.name for factor in term.categorical]
             blocks.append(({factor.name for factor in term.numeric}, names, next(each) if names else [()], span))

@@ -111,7 +111,7 @@ class _Encoder:
                 raise DataError(f"{self.chunk.source}: column {name!r} {error}") from None
         if (bad := unusable(buffer[1:])) is not None:
             for name, slot in slots.items():
-                if (rows := bad[slot.start - 1 : slot.stop - 1].any(axis=0)).any():
+                if (rows := np.logical_or.reduce(bad[slot.start - 1 : slot.stop - 1])).any():
                     self._sort_out(name, rows, buffer[slot])
         return buffer, slots
 
@@ -138,7 +138,7 @@ class _Encoder:
             # An ID column is refused before its values become Python strings. Half might be in skipped rows.
             if self.learning and name != self.design.settings.by and len(codes) > 2 * limit:
                 mine = [any(factor.name == name for factor in term.categorical) for term in self.design.sparse]
-                self.design.require_room([codes if own else () for own in mine], self.chunk.source)
+                self.design.require_room([range(len(codes) * own) for own in mine], self.chunk.source)
             return coded.labels(codes)
 
         limit = self.design.settings.max_coefficients

@@ -37,7 +37,7 @@ _OPERATORS: dict[type, Any] = {
     ast.Eq: np.equal,
     ast.NotEq: np.not_equal,
 }
-_CALENDAR: dict[str, _Evaluate] = {
+_CALENDAR: dict[str, Callable[[Any], Any]] = {
     "hour": lambda seconds: seconds // 3600 % 24,
     "weekday": lambda seconds: (seconds // 86400 + 3) % 7,
     "month": lambda seconds: (

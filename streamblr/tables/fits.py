@@ -39,8 +39,8 @@ class Fit:
             places = np.array([self._places[term].get(level, -1) for level in own], np.intp)[indicators.codes]
             aligned = Indicators(np.maximum(places, 0), len(self.levels[term]), indicators.values)
             if places.min() < 0:
-                aligned = aligned.scaled(places >= 0)
-                unseen.append((term, indicators.scaled(places < 0)))
+                aligned = aligned.scaled(1.0 * (places >= 0))
+                unseen.append((term, indicators.scaled(1.0 * (places < 0))))
             sparse += [aligned] * bool(aligned.size)
         order = design.order(self.levels, 0) if sparse else None
         return Block(block.values[: 1 + design.dense_width], sparse=sparse, order=order), unseen
@@ -103,7 +103,7 @@ class Predictor:
         together = 1_000 * len(rows.keys) > len(block) and block.width <= 64
         sets = fit_of + 1 if together else np.arange(len(rows.keys))
         if together and (fit_of == fit_of[0]).all() and fit_of[0] >= 0:
-            return self._fits[fit_of[0]].predict(design, block, rows.levels, group_of[rows.groups])
+            return self._fits[int(fit_of[0])].predict(design, block, rows.levels, group_of[rows.groups])
         for chosen in members_of(sets[rows.groups], int(sets.max()) + 1):
             if len(chosen) and fit_of[first := rows.groups[chosen[0]]] >= 0:
                 groups = group_of[rows.groups[chosen]] if together else int(group_of[first])

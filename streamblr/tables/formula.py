@@ -30,7 +30,7 @@ def _refuse_explosion(text: str) -> None:
 
 
 def _terms(side: Any) -> list[TermText]:
-    terms = []
+    terms: list[TermText] = []
     for term in side:
         factors = [(factor.expr, factor.eval_method.value) for factor in term.factors]
         if factors == [("1", "literal")]:

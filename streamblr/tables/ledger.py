@@ -99,6 +99,8 @@ class Ledger:
         self._index(number, entry)
 
     def require_disjoint(self, other: Ledger) -> None:
+        if self.journal and other.journal and self.journal[0] == other.journal[0]:
+            raise DataError("Both models hold rows from the same server, so merging would count them twice. Keep one.")
         for entry in other.entries:
             shared = [n for identity in entry.identities() if (n := self._by_content.get(identity)) is not None]
             if entry.probes and entry.path in self.paths:  # one log at two lengths

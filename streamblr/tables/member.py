@@ -52,6 +52,7 @@ class Member:
         design = self.design
         self.levels, self.live = levels, live
         self.x = np.zeros(design.features(levels))
+        self._memory: Any = self.x.data
         spans = list(zip(design.terms, design.spans(levels), strict=True))
         sparse = [span for term, span in spans if term.categorical]
         self._places = [dict(zip(*pair, strict=True)) for pair in zip(levels, sparse, strict=True)]
@@ -62,7 +63,7 @@ class Member:
 
     def _quick_reader(self) -> Callable[[Row], None]:
         """A function that fills `x` from a row of plain numbers and known levels, and raises on any other row."""
-        design, pack, memory = self.design, self._pack, self.x.data
+        design, pack, memory = self.design, self._pack, self._memory
         if not design.has_plain_rows:
             return _never_plain
         names = [term.name for term in design.dense]
@@ -81,7 +82,7 @@ class Member:
 
     def fill(self, event: Event) -> list[tuple[int, Level, float]]:
         """Write the event into `x`, and return its levels that have no coefficient."""
-        self._pack(self.x, 0, *event.numbers)
+        self._pack(self._memory, 0, *event.numbers)
         unseen = []
         for term, (level, value) in enumerate(event.levels):
             if (place := self._places[term].get(level)) is None:

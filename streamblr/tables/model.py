@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import struct
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -14,6 +13,7 @@ import numpy as np
 
 from streamblr import seam
 from streamblr.core.arrays import Array
+from streamblr.core.live import NOT_PLAIN
 from streamblr.core.posterior import Posterior
 from streamblr.core.prediction import Prediction
 from streamblr.core.priors import Prior, Stated
@@ -31,8 +31,6 @@ from streamblr.tables.settings import Settings
 from streamblr.tables.state import State
 from streamblr.tables.tally import Tally
 
-# How the quick path says that a row needs the careful one, which converts it or names its fault.
-_NOT_PLAIN = (KeyError, TypeError, ValueError, OverflowError, struct.error)
 _new = tuple.__new__
 
 
@@ -156,7 +154,7 @@ class Model(Results):
                 given = weight if weight is not None else 1.0 if self._weight is None else row[self._weight]
                 if member.live.update(member.x, row[self._target] if y is None else y, given, math.nan):
                     return
-            except _NOT_PLAIN:
+            except NOT_PLAIN:
                 pass
             self._learn([events.completed(self.settings, row, y, weight)], weight, None)
 
@@ -206,7 +204,7 @@ class Model(Results):
                     member.read(data)
                     if (moments := member.live.predict(member.x))[3] >= 0:
                         return _new(Prediction, moments)
-                except _NOT_PLAIN:
+                except NOT_PLAIN:
                     pass
                 return self._predict([data])[0]
         if not isinstance(data, list | tuple):

@@ -32,6 +32,11 @@ def format_of(output: str) -> str:
     return found
 
 
+def require_apart(output: str, checkpoint: str, sources: Iterable[Any]) -> None:
+    if os.path.realpath(output) in map(os.path.realpath, (checkpoint, *(source.path for source in sources))):
+        raise UsageError(f"--output {output} is also an input. Write it somewhere else.")
+
+
 @contextmanager
 def replacing(output: str) -> Iterator[Any]:
     """A binary stream. After an error, whatever was at `output` is still there, and nothing else."""

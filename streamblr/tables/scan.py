@@ -5,23 +5,17 @@ from functools import partial
 from typing import Any, TypeVar
 
 from streamblr.core.threads import thread_map
-from streamblr.errors import UsageError
 from streamblr.tables.encoding import Chunk
-from streamblr.tables.readers.opening import TEXT_OPTIONS, open_table
+from streamblr.tables.readers.opening import open_table, text_options
 from streamblr.tables.readers.parquet import IsCheckpoint
 from streamblr.tables.readers.table import Unit, Wanted
 from streamblr.tables.sources import Source
 
+__all__ = ["scan", "text_options", "units"]
+
 T = TypeVar("T")
 # A unit's results are held together, so the chunks of a longer one are handed out one by one.
 _MOST_ROWS_AT_ONCE = 600_000
-
-
-def text_options(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, str]:
-    """The options that the model was fitted with, under any that are given now."""
-    if unknown := [name for name in given if name not in TEXT_OPTIONS]:
-        raise UsageError(f"There is no option {unknown[0]!r}.")
-    return {name: value for name in TEXT_OPTIONS if (value := given.get(name) or stored.get(name))}
 
 
 def units(sources: list[Source], wanted: Wanted, rows: int, options: Mapping[str, str]) -> Iterator[Unit]:

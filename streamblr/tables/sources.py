@@ -33,6 +33,7 @@ Source = Any
 
 _DATA = re.compile(r"(?i)\.(parquet|parq|pq|arrows?|feather|ipc|(csv|tsv|jsonl|ndjson)(\.(gz|bz2|zst|lz4|xz))?)$")
 _NEVER = re.compile(r"(?i)(\.(blr(\W.*)?|tmp|temp|part|partial|crdownload|crc|lock|bak|md|txt|rst|py|html?)|~)$")
+_OURS = re.compile(r"\.blr(\.journal.*)?$")
 _MAGIC = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 _MANAGED = {
     "Delta": r"(^|/)_delta_log(/|$)",
@@ -140,7 +141,7 @@ class _Finder:
         if not os.path.exists(path):
             if not glob.has_magic(name):
                 raise DataError(f"{name} does not exist. Check the path.")
-            files, visited = [], set[tuple[int, int]]()
+            files, visited = list[File](), set[tuple[int, int]]()
             base = os.path.dirname(re.split(r"[*?[]", os.path.expanduser(name))[0])
             for marker in glob.glob("_delta_log", root_dir=base or None) + glob.glob(
                 "metadata/*.json", root_dir=base or None
@@ -162,8 +163,8 @@ class _Finder:
             if stat.S_ISDIR(status.st_mode):
                 self.found.sources += self._add_all(name, list(_walk(path, name, set())))
             elif stat.S_ISREG(status.st_mode):
-                # A shell expands data/* to the checkpoint too.
-                self.found.sources += [_local(path, status)] * (path not in self.ignored)
+                if path not in self.ignored and not _OURS.search(path):  # a shell expands data/* to these too
+                    self.found.sources.append(_local(path, status))
             else:
                 self.found.sources.append(Pipe(name, open(path, "rb")))  # noqa: SIM115
 

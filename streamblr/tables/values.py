@@ -48,7 +48,7 @@ def _seconds(array: pa.Array) -> Array:
     kind = array.type
     counts = arrays.view(array, np.int32 if kind.bit_width == 32 else np.int64)
     if types.is_date32(kind):
-        return counts * 86400.0
+        return np.asarray(counts * 86400.0)
     per_second = _PER_SECOND[getattr(kind, "unit", "ms")]
     whole = counts // per_second
     return np.asarray(whole + (counts - whole * per_second) / per_second)

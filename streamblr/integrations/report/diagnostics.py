@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 from scipy import special
 
-from streamblr.checks.evaluate import Scores, _joined, _sums
+from streamblr.checks.evaluate import Scores, joined_sums, score_sums
 from streamblr.checks.residuals import residuals
 from streamblr.core.arrays import Array
 from streamblr.tables import scan
@@ -57,7 +57,7 @@ def _of_chunk(predictor: Predictor, chunk: Chunk) -> Diagnostics:
     tail[student] = special.stdtr(dof[student], -np.abs(z[student]))
     # On the Gaussian scale, one reference curve serves groups with any degrees of freedom.
     z[student] = np.copysign(special.ndtri(tail[student]), z[student])
-    sums = _sums(found, np.zeros(len(found.rows), np.intp), 1)[0]
+    sums = score_sums(found, np.zeros(len(found.rows), np.intp), 1)[0]
     counts = _counts(1 - 2 * tail, STATED), _counts(z, EDGES)
     return Diagnostics(sums, *counts, np.array([mean, error]), found.skipped, found.unscored)
 
@@ -72,7 +72,7 @@ def diagnose(
         keys = np.append(keys, random.random(part.sample.shape[-1]))
         if total is not None:
             part = Diagnostics(
-                _joined(total.sums, part.sums),
+                joined_sums(total.sums, part.sums),
                 total.narrowest + part.narrowest,
                 total.errors + part.errors,
                 np.concatenate([total.sample, part.sample], axis=-1),

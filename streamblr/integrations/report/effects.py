@@ -123,8 +123,8 @@ class Effects:
         posterior = member.live.snapshot().require_determined()
         layout, shares = posterior.penalty.layout, member.live.views()[FADED].mean
         # The means ride along as the first column, so that one transformation serves them and the root.
-        columns = np.column_stack([posterior.mean[target], np.zeros(len(layout.names)), posterior._root[target]])
-        columns[0, 1] = np.sqrt(posterior._level_variance[target])
+        columns = np.column_stack([posterior.mean[target], np.zeros(len(layout.names)), posterior.slope_root[target]])
+        columns[0, 1] = np.sqrt(posterior.level_variance[target])
         for term, span in _blocks(self.design, member.levels):
             if layout.intercept and not term.numeric:
                 own = np.array(span)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ from streamblr.integrations.report.lettering import shortened
 from streamblr.integrations.report.markup import box, document, facts, figure, folded, table, tag
 from streamblr.integrations.report.provenance import provenance
 from streamblr.tables.coefficients import number
-from streamblr.tables.output import replacing
+from streamblr.tables.output import replacing, require_apart
 from streamblr.tables.scan import text_options
 from streamblr.tables.sources import discover
 
@@ -49,8 +48,8 @@ def _titled(effects: Effects) -> Iterator[tuple[int, str]]:
 
 
 def _coefficients(effects: Effects) -> str:
-    header, *rows = effects.table._cells(_MOST_COEFFICIENTS)
-    rest = effects.table._rest(_MOST_COEFFICIENTS)
+    header, *rows = effects.table.cells(_MOST_COEFFICIENTS)
+    rest = effects.table.rest(_MOST_COEFFICIENTS)
     parts = [table(header, rows, names=len(header) - 4), tag("p", f"{rest}: see streamblr show --csv.") * bool(rest)]
     return folded("Table of coefficients, in their own units", parts, shown=len(rows) <= charts.MOST_ROWS)
 
@@ -144,11 +143,9 @@ def write(
 ) -> None:
     """Write the page atomically. Any sources are read once, and `text` takes the options of `fit` for them."""
     model, inputs = load_model(checkpoint), discover(sources).sources if sources else []
-    if output != "-":
-        if os.path.realpath(output) in map(os.path.realpath, (checkpoint, *(source.path for source in inputs))):
-            raise UsageError(f"--output {output} is also an input. Write the report somewhere else.")
-        if not output.partition("?")[0].lower().endswith((".html", ".htm")):
-            raise UsageError("--output must end in .html, or be '-' for standard output.")
+    require_apart(output, checkpoint, inputs)
+    if output != "-" and not output.partition("?")[0].lower().endswith((".html", ".htm")):
+        raise UsageError("--output must end in .html, or be '-' for standard output.")
     effects, found = Effects(model, level), None
     # Opened first, so that a folder that cannot be written is found before a long pass.
     with replacing(output) as stream, matplotlib.style.context("default"):

@@ -7,8 +7,9 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
-from streamblr.errors import DataError
+from streamblr.errors import DataError, UsageError
 from streamblr.tables.columns import Column
 from streamblr.tables.design import Design
 from streamblr.tables.expressions import Factor
@@ -23,6 +24,13 @@ from streamblr.tables.sources import Source
 TEXT_OPTIONS = ("encoding", "delimiter", "decimal", "date_format")
 
 
+def text_options(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, str]:
+    """The options that the model was fitted with, under any that are given now."""
+    if unknown := [name for name in given if name not in TEXT_OPTIONS]:
+        raise UsageError(f"There is no option {unknown[0]!r}.")
+    return {name: value for name in TEXT_OPTIONS if (value := given.get(name) or stored.get(name))}
+
+
 def _spooled(pipe: Pipe) -> File:
     """A format with its index at the end cannot be read from a pipe."""
     with tempfile.NamedTemporaryFile(prefix="streamblr-", delete=False) as copy:
@@ -31,7 +39,7 @@ def _spooled(pipe: Pipe) -> File:
         return File(copy.name, copy.tell(), "")
 
 
-def open_table(source: Source, text_options: Mapping[str, str], hints: Sequence[str]) -> Table:
+def open_table(source: Source, options: Mapping[str, str], hints: Sequence[str]) -> Table:
     """`hints` are column names that help to find the header of a text file."""
     if not isinstance(source, File | Pipe):
         return Batches.of(source)
@@ -46,6 +54,8 @@ def open_table(source: Source, text_options: Mapping[str, str], hints: Sequence[
             return Parquet(file, source.path) if magic.startswith(b"PAR1") else Batches.ipc_file(file, source.path)
         if magic.startswith(b"\xff\xff\xff\xff"):
             return Batches.ipc_stream(source)
+        if not magic and isinstance(source, Pipe):
+            raise DataError(f"Nothing came through {source.path}. Check the command that feeds it.")
         if not magic:
             raise EOFError("it is empty")
         if magic.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
@@ -55,7 +65,7 @@ def open_table(source: Source, text_options: Mapping[str, str], hints: Sequence[
         from streamblr.tables.readers.textual import Text
         from streamblr.tables.text import TextOptions
 
-        return Text(source, magic, TextOptions(**text_options), hints)
+        return Text(source, magic, TextOptions(**options), hints)
 
 
 def first_design(

@@ -45,7 +45,7 @@ class Text(Table):
         codec = next((codec for start, codec in _CODECS.items() if magic.startswith(start)), None)
 
         def open_stream() -> Any:
-            raw = source if isinstance(source, Pipe) else source.open(sequential=True)
+            raw: Any = source if isinstance(source, Pipe) else source.open(sequential=True)
             if isinstance(source, File) and not self.plain:  # the bytes that were stamped, and no later ones
                 raw = raw.get_stream(0, source.size)
             return raw if codec is None else lzma.open(raw) if codec == "xz" else pa.CompressedInputStream(raw, codec)
@@ -57,10 +57,13 @@ class Text(Table):
         super().__init__(source.path, self._text.names, source.partition, None)
 
     def _describe(self, names: list[str]) -> dict[str, Column | None]:
-        return {name: kind and Column(kind, self._text.width(name)) for name, kind in self._text.kinds(names).items()}
+        return {
+            name: Column(kind, self._text.width(name)) if kind else None
+            for name, kind in self._text.kinds(names).items()
+        }
 
     def _units(self, selection: Selection, wanted: Wanted, rows: int, cursor: Cursor) -> Iterator[Unit]:
-        kinds = {name: column and column.kind for name, column in wanted.items()}
+        kinds = {name: column.kind if column else None for name, column in wanted.items()}
         pieces = self._text.pieces(kinds, Position(*cursor) if cursor else None, self._stop)
         for terminated, run in groupby(pieces, attrgetter("terminated")):
             while some := list(islice(run, _MOST_PIECES if rows > _LONG_CHUNK else 1)):

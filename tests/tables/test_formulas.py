@@ -1,0 +1,85 @@
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.formula.api as smf
+from support import assert_same, fitted, houses
+
+from streamblr import DataError, Model, UsageError
+
+close = np.testing.assert_allclose
+
+
+@pytest.mark.parametrize("rows", [700, 20_000])
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "np.log(price) ~ area + I(area**2) + city + city:area + C(floor)",
+        "price ~ city * C(floor % 2) + area:w",
+        "price ~ 0 + city:area + np.sqrt(w)",
+        "price ~ city:C(floor > 5)",
+        "I(price / area) ~ city * (area + w) - 1",
+        "price ~ city:area + C(floor):area",
+    ],
+)
+def test_fitted_values_are_least_squares(formula, rows):
+    frame = houses(rows)
+    model, peer = fitted(frame, None, formula=formula, ridge=0), smf.ols(formula, frame).fit()
+    f, expected = model.predict(frame), peer.get_prediction()
+    close(f.mean, peer.fittedvalues, rtol=1e-8)
+    close(f.se, expected.se_obs, rtol=1e-8)
+    assert model.dof == peer.df_resid
+
+
+def test_events_evaluate_the_same_terms_and_levels_grow():
+    frame = houses(300).sort_values(["city", "floor"]).rename(columns={"w": "a weight"})
+    options = {"formula": "log(price) ~ log(`a weight`) + city:area + city:C(floor)", "ridge": 2}
+    model = Model(**options)
+    for row in frame.to_dict("records"):
+        model.update(row, row.pop("price"))
+    assert_same(model, fitted(frame, None, **options), rtol=1e-8)
+    assert {"city=Oslo:area", "city=Oslo:floor=11", "log(`a weight`)"} <= set(model.names)
+    assert "on the scale of log(price)" in str(model.summary())
+
+
+def test_hour_weekday_and_month_follow_the_columns_time_zone():
+    at = pd.Series(pd.date_range("1969-06-01", periods=2000, freq="431min", tz="America/New_York"))
+    frame = pd.DataFrame({"at": at, "y": at.dt.hour + 10 * at.dt.day_of_week + 100 * at.dt.month})
+    model = fitted(frame, None, formula="y ~ hour(at) + weekday(at) + month(at)", ridge=0)
+    close(model.mean, [0, 1, 10, 100], atol=1e-9)
+    assert fitted(frame, None, formula="y ~ C(weekday(at))").names[1] == "weekday(at)=0"
+
+
+@pytest.mark.parametrize(
+    ("formula", "reason"),
+    [
+        ("price ~ scale(area)", "pass over all the data"),
+        ("price ~ poly(area, 3)", "pass over all the data"),
+        ("price ~ I(area - np.mean(area))", "pass over all the data"),
+        ("price ~ open('marker', 'w')", "terms hold only"),
+        ("price ~ {__import__('os').mkdir('marker')}", "terms hold only"),
+        ("price ~ I(area.__class__)", "terms hold only"),
+        ("price ~ log(area, 2)", "terms hold only"),
+        ("price ~ 2:area", "inside I()"),
+        ("price ~ .", "every other column"),
+        ("area + city", "needs a target"),
+        ("price ~ area +", "does not parse"),
+        ("price ~ (area", "does not parse"),
+        ("price ~ price", "is the target"),
+        ("price ~ " + "*".join(f"x{i}" for i in range(40)), "too many terms"),
+        ("price ~ (" + "+".join(f"x{i}" for i in range(40)) + ")**9", "too many terms"),
+    ],
+)
+def test_other_formulas_are_refused_and_never_run(formula, reason, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UsageError, match=reason.replace("(", r"\(").replace(")", r"\)")):
+        Model(formula=formula)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_value_outside_a_functions_domain_is_an_error_not_a_skipped_row():
+    frame = houses(10)
+    frame.loc[2, "price"], frame.loc[6, "area"] = None, -3
+    with pytest.raises(DataError, match=r"row 7: 'log\(area\)' is .* at area = -3"):
+        fitted(frame, None, formula="price ~ log(area)")
+    with pytest.raises(DataError, match=r"log\(area\)"):
+        Model(formula="price ~ log(area)").update({"area": 0}, 1)
