@@ -140,7 +140,7 @@ def _score(predictor: Predictor, chunk: Chunk, by: str | None) -> _Totals:
             coded = values.Coded(chunk.table.column(by))
             sets, keys = compacted(coded.codes[found.rows], coded.size, coded.labels)
         except values.Unfit as error:
-            raise DataError(f"{chunk.source}: column {by!r} {error}") from None
+            raise error.of(by, chunk.source) from None
         totals.by = dict(
             zip([_MISSING if key is None else key for key in keys], score_sums(found, sets, len(keys)), strict=True)
         )

@@ -30,9 +30,14 @@ def floats(values: Any, name: str) -> Array:
         raise DataError(f"{name} must hold real numbers only: {error}") from None
 
 
+def suspect(values: Array) -> bool:
+    """False if every value is usable, which one quick pass shows."""
+    return not np.vdot(values, values) <= LARGEST**2
+
+
 def unusable(values: Array) -> Mask | None:
-    """Where `values` is NaN, infinite or too large, or None if nowhere. The usual answer costs one pass."""
-    if np.vdot(values, values) <= LARGEST**2:
+    """Where `values` is NaN, infinite or too large, or None if nowhere."""
+    if not suspect(values):
         return None
     bad: Mask = ~(np.abs(values) <= LARGEST)
     return bad if bad.any() else None

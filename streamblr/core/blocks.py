@@ -73,7 +73,7 @@ def members_of(groups: Indices, n_groups: int) -> list[Indices]:
 def _shift(block: Block, weights: Array | None) -> Array:
     """Move the dense columns near their means, and return by how much. A constant column becomes exactly 0."""
     values = block.values[1:]
-    if weights is not None:
+    if weights is not None and weights.max() > 100 * weights.min():  # a sample could miss the rows that matter
         shift = values[:, weights.argmax()].copy()
     else:
         sample = values[:, :: 1 + len(block) // 32] - values[:, :1]
@@ -119,6 +119,14 @@ def _summarise_groups(block: Block, weights: Array | None, groups: Indices | Non
     return Summary.stack(parts)
 
 
+def _sparse_logs(weights: Array) -> Array:
+    """Values that add up to the sum of the logs. A product of 16 weights is far cheaper than 15 more logs."""
+    if not 1e-15 < weights.min() <= weights.max() < 1e15:
+        return np.log(weights)
+    even = len(weights) // 16 * 16
+    return np.log(np.append(weights[:even].reshape(16, -1).prod(axis=0), weights[even:]))
+
+
 def summarise(block: Block, forgetting: Forgetting, groups: Indices | None = None, n_groups: int = 1) -> Summary:
     """The summaries of `block`, of shape (groups, views). The block is overwritten.
 
@@ -139,7 +147,8 @@ def summarise(block: Block, forgetting: Forgetting, groups: Indices | None = Non
         summary.rows[...] = total(None)
         summary.cells[:, COUNT] = summary.rows if keep is None else total(keep)
         if block.weights is not None:
-            summary.cells[:, LOG_WEIGHT] = total(np.log(block.weights) * (1.0 if keep is None else keep))
+            logs = _sparse_logs(block.weights) if groups is None and keep is None else np.log(block.weights)
+            summary.cells[:, LOG_WEIGHT] = total(logs if keep is None else logs * keep)
         return summary
 
     if not forgetting:

@@ -19,7 +19,7 @@ from streamblr.core.triangles import triangle_of
 _AMPLIFICATION = 128.0
 # Rounds of residuals after which Householder reflections are cheaper.
 _ROUNDS = 3
-_FEW_FLOPS = 150_000
+_FEW_FLOPS = 120_000
 _RESIDUAL_CELLS = 1 << 18
 
 
@@ -60,13 +60,18 @@ def _spans(sparse: list[Indicators]) -> list[slice]:
     return [slice(end - term.size, end) for term, end in zip(sparse, ends, strict=True)]
 
 
+def _inner(dense: Array) -> Array:
+    """Not `@`, which keeps the GIL when its result is small."""
+    return np.asarray(np.dot(dense, dense.T))
+
+
 def _gram(sparse: list[Indicators], dense: Array) -> Array:
     """B'B for the columns [sparse..., dense]. Indicators enter as counts and per-level sums."""
     if not sparse:
-        return dense @ dense.T
+        return _inner(dense)
     first = sum(term.size for term in sparse)
     gram = np.zeros((first + len(dense), first + len(dense)))
-    gram[first:, first:] = dense @ dense.T
+    gram[first:, first:] = _inner(dense)
     terms = list(zip(sparse, _spans(sparse), strict=True))
     for term, span in terms:
         squares = np.bincount(term.codes, _product(term.values, term.values), term.size)

@@ -68,7 +68,7 @@ class Posterior:
             return self.tuning.noise_sd
         variance = np.full(self.dof.shape, np.inf)
         np.divide(self._misfit, self.dof, out=variance, where=self.dof > 0)
-        return np.sqrt(variance)
+        return np.asarray(np.sqrt(variance))
 
     @cached_property
     @serial_blas

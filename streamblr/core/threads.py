@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ContextDecorator
-from functools import partial
 from typing import Any, TypeVar, cast
 
 from threadpoolctl import ThreadpoolController
@@ -105,4 +104,4 @@ def thread_map(
             yield from (function(item) if is_work(item) else cast(R, item) for item in items)
             return
         with ThreadPoolExecutor(threads, "streamblr") as pool:
-            yield from in_order(partial(pool.submit, function), items, 2 * threads, is_work)
+            yield from in_order(lambda item: pool.submit(function, item), items, 2 * threads, is_work)

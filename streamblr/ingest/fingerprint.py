@@ -1,38 +1,35 @@
 """A hash of a file's whole content that any number of workers can compute in parts.
 
-It is the sum of a 128-bit xxhash of each MiB, seeded by its position, so it does not depend on the units.
+It is the sum of a 128-bit xxhash of each 4 MiB, seeded by its position, so it does not depend on the units.
 """
 
-import threading
 from collections.abc import Callable
 
 import xxhash
 
+from streamblr.core.arrays import scratch
 from streamblr.tables.files import File, reading
 
-LEAF = 1 << 20
-_STEP = 1 << 17  # read and hashed while in cache
-_FIRST_PROBE = 256
-_local = threading.local()
+LEAF = 4 << 20
+_FIRST_PROBE, _LAST_PROBE = 256, 1 << 20
 
 
 def partial_digest(file: File, start: int, stop: int, check: Callable[[], None] = lambda: None) -> int:
     """The share of the bytes from `start`, a multiple of LEAF, to `stop`. `check` may raise to interrupt."""
-    if not hasattr(_local, "memory"):
-        _local.memory = memoryview(bytearray(_STEP))
     total, in_memory = 0, file.held is not None or file.remote
     with reading(file.path), file.open(sequential=True) as stream:
         stream.seek(start)
         for leaf in range(start, stop, LEAF):
             check()
-            state, left = xxhash.xxh3_128(seed=leaf // LEAF), min(LEAF, stop - leaf)
-            while left:
-                part = stream.read_buffer(left) if in_memory else _local.memory[: stream.readinto(_local.memory[:left])]
-                if not len(part):
-                    raise EOFError("it became shorter while it was read")
-                state.update(part)
-                left -= len(part)
-            total += state.intdigest()
+            size = min(LEAF, stop - leaf)
+            if in_memory:
+                data = stream.read_buffer(size)
+            else:
+                data = scratch("leaf", 1, LEAF // 8).data.cast("B")[:size]
+                data = data[: stream.readinto(data)]
+            if len(data) < size:
+                raise EOFError("it became shorter while it was read")
+            total += xxhash.xxh3_128_intdigest(data, seed=leaf // LEAF)
     return total
 
 
@@ -48,7 +45,7 @@ def digest(file: File, size: int) -> str:
 def probes(file: File) -> tuple[str, ...]:
     """Short hashes of the first 256, 512, ... bytes, to find the file that this one grew from."""
     with reading(file.path), file.open() as stream:
-        head = memoryview(stream.read_buffer(min(file.size, LEAF)))
+        head = memoryview(stream.read_buffer(min(file.size, _LAST_PROBE)))
     lengths = [_FIRST_PROBE << i for i in range((len(head) // _FIRST_PROBE).bit_length())]
     return tuple(xxhash.xxh3_64_hexdigest(head[:length])[:12] for length in lengths)
 

@@ -21,6 +21,9 @@ from streamblr.tables.readers.table import Table
 from streamblr.tables.sources import Source
 from streamblr.tables.tally import Tally
 
+# Reading such a file is mostly Python, so threads would only fight over the GIL.
+_TINY_FILE = 256 << 10
+
 
 class _Start(NamedTuple):
     """The mark before a file's results. A file to `revisit` has none."""
@@ -98,7 +101,8 @@ class Run:
             except IsCheckpoint:
                 continue
             if table is None or (self._client is not None and not table.random_access):
-                yield WholeFile(reader, file, being_written)
+                task = WholeFile(reader, file, being_written)
+                yield task() if file.size < _TINY_FILE and self._client is None and not file.remote else task
                 continue
             reading, unfinished = Reading.of(reader.design, file.path, file.stamp), self._model.ledger.unfinished
             if unfinished is not None and (unfinished.path, unfinished.stamp) == (file.path, file.stamp):

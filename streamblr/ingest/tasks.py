@@ -81,12 +81,11 @@ class Piecework:
         if unit is None:
             return Part(None, digest, stop, None, self.tail)
 
-        def chunks() -> Iterator[Chunk]:
-            for chunk in unit.chunks(file):
-                check()
-                yield chunk
+        def checked(chunk: Chunk) -> Chunk:
+            check()
+            return chunk
 
-        return Part(Tally.of(self.design, chunks()), digest, stop, unit.cursor, self.tail)
+        return Part(Tally.of(self.design, map(checked, unit.chunks(file))), digest, stop, unit.cursor, self.tail)
 
 
 @dataclass(frozen=True)
@@ -107,6 +106,8 @@ class Reader:
                 hashed,
                 hashed if file is None else max(hashed, min(unit.span[1], file.size) // LEAF * LEAF),
             )
+            if file is not None and unit.span[1] >= file.size:
+                hashing = hashed, file.size
             hashed = hashing[1]
             if hashing[1] - hashing[0] > _LARGE_UNIT:
                 yield Piecework(design, file, None, hashing)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import pyarrow as pa
 
-from streamblr.core.arrays import LARGEST, UNUSABLE, Array, Indices, Mask, scratch, unusable
+from streamblr.core.arrays import LARGEST, UNUSABLE, Array, Indices, Mask, scratch, suspect, unusable
 from streamblr.core.blocks import Block
 from streamblr.core.gram import Indicators
 from streamblr.errors import DataError
@@ -19,6 +18,7 @@ from streamblr.tables import arrays, values
 from streamblr.tables.columns import Kind
 from streamblr.tables.design import Design, Level, Levels, Term, in_order
 from streamblr.tables.expressions import WALL, Factor
+from streamblr.tables.numeric import numeric_of
 
 
 class Chunk(NamedTuple):
@@ -42,7 +42,7 @@ class Encoded:
     groups: Indices | None
     kept: Indices | None  # the block's rows in the chunk, unless that is all of them
     skipped: int
-    missing: Counter[str]
+    missing: dict[str, int]
 
 
 class _Labelled(NamedTuple):
@@ -66,62 +66,42 @@ def compacted(codes: Indices, size: int, labels_of: Callable[[Indices], list[Any
     return _Labelled(recode[codes], labels)
 
 
+class _Inputs(dict[Any, Array]):
+    """Each numeric column's row of the buffer, looked up when it is asked for."""
+
+    def __init__(self, buffer: Array, slots: dict[str, slice]) -> None:
+        self._buffer, self._slots = buffer, slots
+
+    def __missing__(self, name: str) -> Array:
+        return np.asarray(self._buffer[self._slots[name].start])
+
+
 class _Encoder:
     def __init__(self, design: Design, chunk: Chunk, targets: bool, learning: bool) -> None:
         self.design, self.chunk, self.learning = design, chunk, learning
         self.rows = chunk.table.num_rows
-        self.columns = design.columns if targets else design.inputs
+        self.numeric = numeric_of(design, targets)
+        self.columns = self.numeric.columns
         self.missing: dict[str, Mask] = {}
         self.kept: Indices | None = None
         self.numbers: dict[Any, Array] = {}
         self.labelled: dict[str, _Labelled] = {}
-        # Each row of the block that holds a term or a target: a column as it is, or a product to compute.
-        self.outputs = [(term.column, term.numeric, term.width or 1) for term in design.dense]
-        self.outputs += [(target.column, (target,), 1) for target in design.targets if targets]
 
     def _refuse(self, name: str, row: int, problem: str) -> NoReturn:
         where = self.chunk.locate(row if self.kept is None else int(self.kept[row]))
         raise DataError(f"{self.chunk.source}, {where}: {name!r} {problem}")
 
-    def _read(self) -> tuple[Array, dict[str, slice]]:
-        """All numeric inputs in one buffer: the ones, then the block's columns, then whatever else is needed."""
-        slots: dict[str, slice] = {}
-        end, blank = 1, []
-        for column, _, width in self.outputs:
-            if column is None or column in slots:
-                blank.append(end)
-            else:
-                slots[column] = slice(end, end + width)
-            end += width
-        for name, kind in self.columns.items():
-            if kind.kind is not Kind.CATEGORY and name not in slots:
-                slots[name] = slice(end, end := end + (kind.width or 1))
-        buffer = scratch("block", end, self.rows)
-        buffer[blank] = 0.0
-        table = self.chunk.table
-        if table.num_columns and table.column(0).num_chunks > 1 + self.rows // 2_000:
-            table = table.select(list(slots)).combine_chunks()
-        for name in self.columns:
-            try:
-                if name in slots:
-                    self._read_numbers(name, table.column(name), buffer[slots[name]])
-                else:
-                    self._read_labels(name, self.chunk.table.column(name))
-            except values.Unfit as error:
-                raise DataError(f"{self.chunk.source}: column {name!r} {error}") from None
-        if (bad := unusable(buffer[1:])) is not None:
-            for name, slot in slots.items():
-                if (rows := np.logical_or.reduce(bad[slot.start - 1 : slot.stop - 1])).any():
-                    self._sort_out(name, rows, buffer[slot])
-        return buffer, slots
-
-    def _read_numbers(self, name: str, column: pa.ChunkedArray, out: Array) -> None:
-        start = 0
-        for array in column.chunks:
-            stop = start + len(array)
-            if (nulls := values.fill(array, self.columns[name], out[:, start:stop])) is not None:
-                self.missing.setdefault(name, np.zeros(self.rows, bool))[start:stop] = nulls
-            start = stop
+    def _read(self) -> Array:
+        buffer, self.missing = self.numeric.read(self.chunk.table, self.chunk.source)
+        if suspect(buffer[1:]):
+            for name, slot in self.numeric.slots.items():
+                if (bad := unusable(buffer[slot])) is not None:
+                    self._sort_out(name, np.logical_or.reduce(bad), buffer[slot])
+        for name in self.numeric.labelled:
+            codes, labels = self.labelled[name] = self._label(name, self.chunk.table.column(name))
+            if None in labels:
+                self.missing[name] = codes == labels.index(None)
+        return buffer
 
     def _sort_out(self, name: str, bad: Mask, out: Array) -> None:
         """NaN is missing, like null. Infinity is an error."""
@@ -132,22 +112,18 @@ class _Encoder:
         self.missing[name] = self.missing[name] | bad if name in self.missing else bad
 
     def _label(self, name: str, column: pa.ChunkedArray) -> _Labelled:
-        coded = values.Coded(column)
-
         def labels_of(codes: Indices) -> list[str | None]:
             # An ID column is refused before its values become Python strings. Half might be in skipped rows.
-            if self.learning and name != self.design.settings.by and len(codes) > 2 * limit:
+            if self.learning and len(codes) > 2 * self.design.settings.max_coefficients:
                 mine = [any(factor.name == name for factor in term.categorical) for term in self.design.sparse]
                 self.design.require_room([range(len(codes) * own) for own in mine], self.chunk.source)
             return coded.labels(codes)
 
-        limit = self.design.settings.max_coefficients
-        return compacted(coded.codes, coded.size, labels_of)
-
-    def _read_labels(self, name: str, column: pa.ChunkedArray) -> None:
-        codes, labels = self.labelled[name] = self._label(name, column)
-        if None in labels:
-            self.missing[name] = codes == labels.index(None)
+        try:
+            coded = values.Coded(column)
+            return compacted(coded.codes, coded.size, labels_of)
+        except values.Unfit as error:
+            raise error.of(name, self.chunk.source) from None
 
     def _computed(self, factors: tuple[Factor, ...]) -> Array:
         with np.errstate(all="ignore"):
@@ -185,21 +161,19 @@ class _Encoder:
 
     def encode(self) -> Encoded:
         design, settings = self.design, self.design.settings
-        buffer, slots = self._read()
+        buffer, slots, width = self._read(), self.numeric.slots, self.numeric.width
         gone = reduce(np.logical_or, self.missing.values()) if self.missing else None
         skipped = 0 if gone is None else int(np.count_nonzero(gone))
-        missing = Counter({name: int(np.count_nonzero(rows)) for name, rows in self.missing.items()})
+        missing = {name: int(np.count_nonzero(rows)) for name, rows in self.missing.items()}
         if settings.weight in slots and (idle := buffer[slots[settings.weight].start] <= 0).any():
             weights = buffer[slots[settings.weight].start]
             if (negative := (weights < 0) & (True if gone is None else ~gone)).any():
                 self._refuse(settings.weight, int(negative.argmax()), "is negative. A weight must be 0 or more.")
             gone = idle if gone is None else gone | idle
-        width = sum(size for _, _, size in self.outputs)
         block = Block(buffer[: 1 + width])
         if gone is not None:
-            plain = len(buffer) == 1 + width == 1 + sum(slot.stop - slot.start for slot in slots.values())
-            special = design.sparse or settings.weight or settings.by or settings.forgetting
-            if self.learning and plain and not special and 3 * skipped < self.rows:
+            special = self.numeric.computed or design.sparse or settings.weight or settings.by or settings.forgetting
+            if self.learning and not special and 3 * skipped < self.rows:
                 block.dropped = np.flatnonzero(gone)  # cheaper than moving all the other rows
             else:
                 self.kept = np.flatnonzero(~gone)
@@ -208,14 +182,11 @@ class _Encoder:
         if not len(block):
             return Encoded(block, design.no_levels(), [], None, self.kept, skipped, missing)
 
-        self.numbers = {name: buffer[slot.start] for name, slot in slots.items()}
+        self.numbers = _Inputs(buffer, slots)
         for name in design.clocks & slots.keys():
             self.numbers[name, WALL] = values.wall_clock(self.numbers[name], self.columns[name].zone)
-        row = 1
-        for column, factors, size in self.outputs:
-            if column is None or slots[column].start != row:
-                buffer[row] = self._computed(factors)
-            row += size
+        for row, factors in self.numeric.computed.items():
+            buffer[row] = self._computed(factors)
         # Copies, since either may also be a feature, which is shifted in place.
         block.weights, block.times = (
             self.numbers[name].copy() if name in slots else None for name in (settings.weight, settings.time)

@@ -31,7 +31,7 @@ class Unreadable(DataError):
 
 
 def is_remote(path: str) -> bool:
-    return re.match(r"[a-z][a-z0-9]+://", path) is not None
+    return "://" in path and re.match(r"[a-z][a-z0-9]+://", path) is not None
 
 
 def split_uri(uri: str) -> tuple[str, str]:

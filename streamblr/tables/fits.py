@@ -39,8 +39,8 @@ class Fit:
             places = np.array([self._places[term].get(level, -1) for level in own], np.intp)[indicators.codes]
             aligned = Indicators(np.maximum(places, 0), len(self.levels[term]), indicators.values)
             if places.min() < 0:
-                aligned = aligned.scaled(1.0 * (places >= 0))
-                unseen.append((term, indicators.scaled(1.0 * (places < 0))))
+                aligned = aligned.scaled((places >= 0).astype(float))
+                unseen.append((term, indicators.scaled((places < 0).astype(float))))
             sparse += [aligned] * bool(aligned.size)
         order = design.order(self.levels, 0) if sparse else None
         return Block(block.values[: 1 + design.dense_width], sparse=sparse, order=order), unseen

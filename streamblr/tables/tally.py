@@ -50,18 +50,24 @@ class Tally:
 
     @classmethod
     def of(cls, design: Design, chunks: Iterable[Chunk]) -> Tally:
-        total = cls.empty(design)
-        for chunk in chunks:
-            if not chunk.table.num_rows:
-                continue
-            rows = encode(design, chunk, learning=True)
-            if rows.keys:
-                require_groups(design, len(rows.keys), rows.levels)
-                summary = summarise(rows.block, design.settings.forgetting, rows.groups, len(rows.keys))
-                total.absorb(design, cls(rows.keys, rows.levels, summary), chunk.source)
-            total.skipped += rows.skipped
-            total.missing.update(rows.missing)
-        return total
+        """Each chunk is let go before the next is read, so that one piece of memory stays in cache for all."""
+        total = None
+        for tally, source in map(lambda chunk: (cls._of_chunk(design, chunk), chunk.source), chunks):  # noqa: C417
+            if total is None:
+                total = tally
+            else:
+                total.absorb(design, tally, source)
+        return total or cls.empty(design)
+
+    @classmethod
+    def _of_chunk(cls, design: Design, chunk: Chunk) -> Tally:
+        rows = encode(design, chunk, learning=True)
+        if rows.keys:
+            require_groups(design, len(rows.keys), rows.levels)
+            summary = summarise(rows.block, design.settings.forgetting, rows.groups, len(rows.keys))
+        tally = cls(rows.keys, rows.levels, summary) if rows.keys else cls.empty(design)
+        tally.skipped, tally.missing = rows.skipped, Counter(rows.missing)
+        return tally
 
     @property
     def summary(self) -> Summary:
@@ -119,7 +125,8 @@ class Tally:
                 at = np.fromiter(map(self.index.__getitem__, later.keys), np.intp, len(later.keys))
                 self._stack.cells[at] = design.settings.forgetting.joined(self._stack[at], theirs).cells
         self.skipped += later.skipped
-        self.missing.update(later.missing)
+        if later.missing:
+            self.missing.update(later.missing)
 
     def _add_groups(self, keys: list[str]) -> None:
         count, room, views = len(self.keys), *self._stack.shape

@@ -5,11 +5,13 @@ import pyarrow as pa
 from pyarrow import types
 
 from streamblr.core.arrays import Array, Indices, Mask
+from streamblr.errors import DataError
 from streamblr.tables import arrays
 from streamblr.tables.columns import Column, Kind
 from streamblr.tables.labels import label
 
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+_FARTHEST_SECONDS = 10**12
 _PLAIN = {
     pa.from_numpy_dtype(dtype): np.dtype(dtype)
     for dtype in ("f8", "f4", "f2", "i8", "i4", "i2", "i1", "u8", "u4", "u2", "u1")
@@ -19,6 +21,9 @@ _TEXT = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large
 
 class Unfit(ValueError):
     """A column cannot be used as asked. The message continues 'column x ...'."""
+
+    def of(self, column: str, source: str) -> DataError:
+        return DataError(f"{source}: column {column!r} {self}")
 
 
 def column_of(kind: pa.DataType) -> Column | None:
@@ -51,6 +56,9 @@ def _seconds(array: pa.Array) -> Array:
         return np.asarray(counts * 86400.0)
     per_second = _PER_SECOND[getattr(kind, "unit", "ms")]
     whole = counts // per_second
+    far = np.abs(whole) > _FARTHEST_SECONDS
+    if types.is_timestamp(kind) and (far & arrays.bits(array, 0) if array.null_count else far).any():
+        raise Unfit("holds a time over 30,000 years away, so it has overflowed or has the wrong unit. Correct it.")
     return np.asarray(whole + (counts - whole * per_second) / per_second)
 
 

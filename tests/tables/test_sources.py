@@ -136,9 +136,8 @@ def test_parquet_files_from_other_writers(reference):
         with pytest.raises(DataError, match=f"{column}' has the type"):
             streamblr.fit(reference / "parquet" / name, target=column, features=[])
     assert "string_col=1" in streamblr.fit(reference / "parquet/alltypes_plain.parquet", target="id").names
-    spark = streamblr.fit(reference / "parquet/int96_from_spark.parquet", target="a")
-    microseconds = [1704141296123456, 1704070800000000, 253402225200000000, 1735599600000000, 9089380393200000000]
-    close(spark.mean[0], np.mean(microseconds) / 1e6)
+    with pytest.raises(DataError, match="'a' holds a time over 30,000 years away"):
+        streamblr.fit(reference / "parquet/int96_from_spark.parquet", target="a")
 
 
 def test_tables_as_people_saved_them(reference):

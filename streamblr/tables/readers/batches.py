@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -11,15 +10,11 @@ import pyarrow as pa
 from streamblr.errors import DataError, UsageError
 from streamblr.tables.files import File, Pipe
 from streamblr.tables.ledger import Partition
-from streamblr.tables.readers.table import Cursor, Locate, Selection, TypedTable, Unit, Wanted, rows_from
+from streamblr.tables.readers.table import Cursor, Selection, TypedTable, Unit, Wanted, held, rows_from
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 # Yields the batches with at least the columns at the given positions, each with the bytes read so far.
 _Batches = Callable[[list[int]], Iterable[tuple[pa.RecordBatch, int]]]
-
-
-def _held(table: pa.Table, first_row: int, _: File | None) -> Iterator[tuple[pa.Table, Locate]]:
-    yield table, rows_from(first_row)
 
 
 def _checked(batch: pa.RecordBatch) -> pa.RecordBatch:
@@ -76,7 +71,7 @@ class Batches(TypedTable):
         count = extent = 0
 
         def unit() -> Unit:
-            return Unit(selection, partial(_held, pa.Table.from_batches(parts), start), (start + count,), (0, extent))
+            return Unit(selection, held(pa.Table.from_batches(parts), rows_from(start)), (start + count,), (0, extent))
 
         for whole, extent in self._batches([self.names.index(name) for name in names] or [0]):  # noqa: B007
             batch = whole.select(names)

@@ -13,11 +13,14 @@ import pyarrow.parquet as pq
 from streamblr.errors import DataError
 from streamblr.tables.columns import Kind
 from streamblr.tables.files import File
-from streamblr.tables.readers.table import Cursor, Locate, Selection, TypedTable, Unit, Wanted, rows_from
+from streamblr.tables.readers.table import Cursor, Locate, Selection, TypedTable, Unit, Wanted, held, rows_from
 
 CHECKPOINT_KEY = b"streamblr.format"
+_TEXTS = (pa.string(), pa.large_string(), pa.binary())
 _UNIT_ROWS = 400_000
 _UNIT_BYTES = 48 << 20
+# A row group can only be decoded from its start, by one thread. Past this size, other threads take its chunks.
+_GIANT_ROWS = 4_000_000
 
 
 class IsCheckpoint(DataError):
@@ -31,7 +34,7 @@ def _open(file: File, metadata: Any = None, dictionaries: list[str] | None = Non
         metadata=metadata,
         read_dictionary=dictionaries,
         pre_buffer=False,
-        buffer_size=0 if file.held else 4 << 20 if file.remote else 1 << 16,
+        buffer_size=0 if file.held else 4 << 20 if file.remote else 1 << 14,
         page_checksum_verification=True,
         coerce_int96_timestamp_unit="us",  # nanoseconds overflow outside 1678 to 2262
     )
@@ -51,36 +54,41 @@ class _RowGroups:
     batch_rows: int
     columns: list[str]
     dictionaries: list[str]
+    reader: pq.ParquetFile | None  # if one is open that nothing else will use
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another machine reads the footer for itself: it can be far larger than the unit's summary."""
-        return _RowGroups, tuple(vars(replace(self, metadata=None)).values())
+        return _RowGroups, tuple(vars(replace(self, metadata=None, reader=None)).values())
 
     def __call__(self, file: File | None) -> Iterator[tuple[pa.Table, Locate]]:
         metadata = _footer(self.file) if self.metadata is None else self.metadata
-        reader = _open(file or self.file, metadata, self.dictionaries)
-        batches: list[pa.RecordBatch] = []
-        start = end = self.first_row
-        # Dictionary columns cut a batch at every row group.
-        for batch in reader.iter_batches(self.batch_rows, list(self.groups), self.columns, use_threads=False):
-            batches.append(batch)
-            end += batch.num_rows
-            if end - start >= self.batch_rows:
-                yield pa.Table.from_batches(batches), rows_from(start)
-                batches, start = [], end
-        if batches:
-            yield pa.Table.from_batches(batches), rows_from(start)
+        if not self.file.held:  # the last unit's dictionaries, megabytes a column, would linger beside ours
+            pa.default_memory_pool().release_unused()
+        reader = self.reader or _open(file or self.file, metadata, self.dictionaries)
+        batches = reader.iter_batches(self.batch_rows, list(self.groups), self.columns, use_threads=False)
+        end = self.first_row
+
+        def following() -> tuple[pa.Table, Locate] | None:
+            nonlocal end
+            start, some = end, []
+            # Dictionary columns cut a batch at every row group.
+            while end - start < self.batch_rows and (batch := next(batches, None)) is not None:
+                some.append(batch)
+                end += batch.num_rows
+            return (pa.Table.from_batches(some), rows_from(start)) if some else None
+
+        yield from iter(following, None)
         if end - self.first_row != sum(metadata.row_group(i).num_rows for i in self.groups):
             raise OSError("its pages hold fewer rows than its footer promises")
 
 
 class Parquet(TypedTable):
-    random_access = True
-
     def __init__(self, file: File, name: str | None = None) -> None:
-        reader = _open(file)
+        self._reader = reader = _open(file)
         self._file, self._footer = file, reader.metadata
         super().__init__(name or file.path, reader.schema_arrow, file.partition)
+        groups = range(self._footer.num_row_groups if self._footer.num_rows > _GIANT_ROWS else 0)
+        self.random_access = all(self._footer.row_group(i).num_rows <= _GIANT_ROWS for i in groups)
         if CHECKPOINT_KEY in self._metadata:
             raise IsCheckpoint(f"{self.name} is a streamblr checkpoint, not data.")
 
@@ -92,22 +100,32 @@ class Parquet(TypedTable):
 
     def _units(self, selection: Selection, wanted: Wanted, rows: int, cursor: Cursor) -> Iterator[Unit]:
         footer, columns = self._footer, list(wanted) or self.names[:1]
-        texts = (pa.string(), pa.large_string(), pa.binary())
         levels = [name for name, column in wanted.items() if column and column.kind is Kind.CATEGORY]
-        dictionaries = [name for name in levels if self.schema.field(name).type in texts]
-        first, first_row = cursor or (0, 0)
+        dictionaries = [name for name in levels if self.schema.field(name).type in _TEXTS]
+        first, first_row, done = cursor or (0, 0, 0)
         count = size = 0
+        # A file in memory is read by one thread, and opening it again would cost as much as decoding it.
+        reader = self._reader if self._file.held and not dictionaries else None
         for end in range(first + 1, footer.num_row_groups + 1):
             group = footer.row_group(end - 1)
             count, size = count + group.num_rows, size + group.total_byte_size
             if (count >= rows and (count >= _UNIT_ROWS or size >= _UNIT_BYTES)) or end == footer.num_row_groups:
                 batch_rows = max(-(-count // max(round(count / rows), 1)), 1)
-                read = _RowGroups(self._file, footer, range(first, end), first_row, batch_rows, columns, dictionaries)
-                yield Unit(
-                    selection,
-                    read,
-                    (end, first_row + count),
-                    (self._start(first), self._start(end)),
-                    rows=count,
+                read = _RowGroups(
+                    self._file, footer, range(first, end), first_row, batch_rows, columns, dictionaries, reader
                 )
-                first, first_row, count, size = end, first_row + count, 0, 0
+                unit = Unit(
+                    selection, read, (end, first_row + count, 0), (self._start(first), self._start(end)), rows=count
+                )
+                yield from _by_chunk(unit, first, first_row, done) if group.num_rows > _GIANT_ROWS else [unit]
+                first, first_row, count, size, done = end, first_row + count, 0, 0, 0
+
+
+def _by_chunk(unit: Unit, first: int, first_row: int, done: int) -> Iterator[Unit]:
+    """A unit for each chunk after the first `done` rows, which are decoded again and dropped."""
+    (start, stop), rows = unit.span, 0
+    for table, locate in unit.read(None):
+        rows += table.num_rows
+        if rows > done:
+            cursor = unit.cursor if rows == unit.rows else (first, first_row, rows)
+            yield Unit(unit.selection, held(table, locate), cursor, (0, start + (stop - start) * rows // unit.rows))

@@ -5,9 +5,11 @@ from __future__ import annotations
 import json
 import re
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import starmap
 
 import pyarrow as pa
 
@@ -28,6 +30,11 @@ Read = Callable[[File | None], Iterator[tuple[pa.Table, Locate]]]
 
 def rows_from(first: int) -> Locate:
     return lambda row: f"row {first + row + 1:,}"
+
+
+def held(table: pa.Table, locate: Locate) -> Read:
+    """For rows that are in memory already."""
+    return lambda _: iter([(table, locate)])
 
 
 @dataclass(frozen=True)
@@ -60,9 +67,7 @@ class Unit:
 
     def chunks(self, file: File | None = None) -> Iterator[Chunk]:
         with reading(self.selection.source):
-            for table, locate in self.read(file):
-                if table.num_rows:
-                    yield self.selection.chunk(table, locate)
+            yield from filter(lambda chunk: chunk.table.num_rows, starmap(self.selection.chunk, self.read(file)))
 
 
 def _partition_column(value: str | None) -> Column | None:
@@ -85,6 +90,7 @@ class Table(ABC):
         self, name: str, names: list[str], partition: Partition, metadata: Mapping[bytes, bytes] | None
     ) -> None:
         self.name, self.names, self._metadata = name, names, metadata or {}
+        self._counts = Counter(names)
         self._partition = {key: value for key, value in partition if not matches(key, names)}
 
     def features(self) -> list[str]:
@@ -99,6 +105,8 @@ class Table(ABC):
         )
 
     def _own(self, name: str) -> str:
+        if self._counts.get(name) == 1:
+            return name
         available = self.names + list(self._partition)
         return available[find_column(name, available, self.name)]
 
@@ -160,5 +168,5 @@ class TypedTable(Table):
             try:
                 found[name] = values.column_of(self.schema.field(name).type)
             except values.Unfit as error:
-                raise DataError(f"{self.name}: column {name!r} {error}") from None
+                raise error.of(name, self.name) from None
         return found
