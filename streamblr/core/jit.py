@@ -8,9 +8,9 @@ import numba
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def compiled(*signature: Any, nogil: bool = False) -> Callable[[F], F]:
-    """Sums may be reordered, so that they vectorise, only inside `nogil` kernels. NaN keeps its meaning."""
-    options = {"error_model": "numpy", "nogil": nogil, "fastmath": {"contract", *["reassoc"] * nogil}}
+def compiled(*signature: Any, nogil: bool = False, reorder: bool = False) -> Callable[[F], F]:
+    """`reorder` lets sums vectorise, and would undo a compensated sum. NaN always keeps its meaning."""
+    options = {"error_model": "numpy", "nogil": nogil, "fastmath": {"contract", *["reassoc"] * reorder}}
 
     def decorate(function: F) -> F:
         try:

@@ -14,15 +14,17 @@ import numpy as np
 
 from streamblr.core import triangles
 from streamblr.core.arrays import Array, Indices
+from streamblr.core.blocks import Block, summarise
 from streamblr.core.forgetting import FADED, LIFETIME, Forgetting
 from streamblr.core.layout import NUMERIC
 from streamblr.core.posterior import Posterior
 from streamblr.core.priors import Penalty, Tuning
-from streamblr.core.summary import Summary
+from streamblr.core.summary import ROWS, Summary
 
 # What packing a row for the kernels raises if it needs the careful path, which converts it or names its fault.
 NOT_PLAIN = (KeyError, TypeError, ValueError, OverflowError, struct.error)
 _BLOCKS_BEFORE_SETTLING = 64
+_SETTLINGS_BEFORE_REBUILDING = 4
 
 
 @cache
@@ -141,7 +143,17 @@ class Live:
         """Take in the summary of later rows."""
         if not views.rows[FADED]:
             return
-        self.recent = self.forgetting.joined(self.recent, views.copy())
+        self._took_block(self.forgetting.joined(self.recent, views.copy()))
+
+    def absorb_few(self, block: Block) -> None:
+        """Take in a small block without weights or forgetting, for which a summary of its own would cost most."""
+        if self.recent.cells[FADED, ROWS] >= len(block) / 4:
+            self._took_block(self.recent.with_rows(block.values))
+        else:
+            self.absorb(summarise(block, self.forgetting)[0])
+
+    def _took_block(self, recent: Summary) -> None:
+        self.recent = recent
         self.blocks += 1
         if self.blocks >= _BLOCKS_BEFORE_SETTLING:
             self._settle()
@@ -172,14 +184,21 @@ class Live:
                 return self.update(x, y, weight, time)
             if status == codes.FULL:
                 self._settle()
-            carry.joint = None
-            self._forget_derived()
+                self._updater = None
+            if status == codes.STALE or self._has_drifted():
+                carry.joint = None
+                self._forget_derived()
         self._snapshot = None
         carry.left -= 1
         if carry.left <= 0:
             self._carry = None
             self._forget_derived()
         return True
+
+    def _has_drifted(self) -> bool:
+        """Whether to rebuild the posterior factor after settling, which clears the rounding that it has gathered."""
+        period = kernels().settling_rows(self.settled.width)
+        return bool(self.forgetting) or self.rows // period % _SETTLINGS_BEFORE_REBUILDING == 0
 
     def _constants(self) -> Array:
         """The value of each numeric column that gives the automatic prior no scale yet, and NaN for the others."""
@@ -219,7 +238,9 @@ class Live:
         targets = self.penalty.layout.targets
         kernel, priors = kernels().predict_row, [None] * targets
         if self.forgetting:
-            kernel, priors = kernels().predict_faded_row, list(self.penalty.as_rows(carry.tuning, None).cells)
+            cells = self.penalty.as_rows(carry.tuning, None).cells
+            cells[:, kernels().PRIOR_IS_FULL] = self.penalty.root.ndim == 2
+            kernel, priors = kernels().predict_faded_row, list(cells)
         each = list(zip(joint.cells, priors, carry.tuning.noise_sd.tolist(), strict=True))
         if targets == 1:
             return kernel, *each[0]

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from streamblr.core.arrays import UNUSABLE, Array, floats, unusable
+from streamblr.core.arrays import UNUSABLE, Array, floats, suspect, unusable
 from streamblr.core.blocks import Block, block_rows, summarise
 from streamblr.core.forgetting import Forgetting
 from streamblr.core.layout import Layout
@@ -20,6 +20,7 @@ from streamblr.core.threads import thread_map
 from streamblr.errors import DataError
 
 T = TypeVar("T")
+_FEW_FLOPS = 250_000
 _TILE_CELLS = 1 << 14
 
 
@@ -64,6 +65,19 @@ def _over_blocks(function: Callable[[slice], T], count: int, width: int) -> Iter
     step = -(-count // max(blocks, 1)) or 1
     slices = (slice(start, start + step) for start in range(0, count, step))
     return thread_map(function, slices, None if blocks > 1 else 1)
+
+
+def few_rows(layout: Layout, X: Any, y: Any) -> Block | None:
+    """The rows as one block, if they are so few that the number of calls decides the time."""
+    X, width = matrix(X, "X", layout.features), layout.features + layout.targets
+    if not 0 < len(X) * (1 + width) ** 2 <= _FEW_FLOPS:
+        return None
+    values = np.empty((1 + width, len(X)))
+    values[0], values[1 : 1 + layout.features] = 1.0, X.T
+    values[1 + layout.features :] = matrix(y, "y", layout.targets, len(X)).T
+    if suspect(values):
+        require_usable(values[1:], "X and y")
+    return Block(values)
 
 
 def summarise_matrix(layout: Layout, forgetting: Forgetting, X: Any, y: Any, weights: Any, times: Any) -> Summary:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from streamblr.core.summary import LOG_WEIGHT, Summary
 from streamblr.core.threads import serial_blas
 from streamblr.errors import UndeterminedError
 
+_PANEL = 48
+
 
 def times(a: Array, b: Array) -> Array:
     """a * b, where zero times infinity is zero."""
@@ -27,6 +30,15 @@ def times(a: Array, b: Array) -> Array:
         return a * b
     with np.errstate(invalid="ignore"):
         return np.where((a == 0) | (b == 0), 0.0, a * b)
+
+
+def _triangular_product(matrix: Array, dense: Array) -> Array:
+    """matrix' dense, for an upper triangle with one more column. Panels skip most of the zeros."""
+    product = np.empty((matrix.shape[1], dense.shape[1]))
+    cuts = [*range(0, max(len(matrix) - _PANEL // 2, 1), _PANEL), matrix.shape[1]]
+    for start, stop in pairwise(cuts):
+        np.matmul(matrix[:stop, start:stop].T, dense[:stop], out=product[start:stop])
+    return product
 
 
 @dataclass(frozen=True, eq=False)
@@ -229,7 +241,7 @@ class Posterior:
                 mean, error, matrix = mean[back], error[back], matrix[back]
             dense, first = block.values[1:], block.width - len(block.values) + 1
             dense -= mean[first:, None]
-            product = matrix[first:].T @ dense
+            product = matrix[first:].T @ dense if block.sparse else _triangular_product(matrix, dense)
             product -= (error @ matrix + mean[:first] @ matrix[:first])[:, None]
             for term in block.sparse:
                 product += term.times(matrix[: term.size]).T

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,18 +10,29 @@ import numpy as np
 from streamblr.errors import UsageError
 
 
-def quantile(level: float, dof: Any) -> Any:
-    """How many standard errors a central interval reaches, for Student's t with `dof` up to infinity."""
+def _quantiles(level: float, dof: Any) -> Any:
     from scipy import special
 
     if not 0 < level < 1:
         raise UsageError(f"The level must lie between 0 and 1, such as 0.95, not {level!r}.")
-    if np.size(dof) > 1 and (highest := np.fmax.reduce(dof, None)) == np.fmin.reduce(dof, None):
-        dof = highest
-    distinct, index = np.unique(dof, return_inverse=True) if np.ndim(dof) else (dof, ())
     # Without a degree of freedom the standard error is infinite, and any positive multiple will do.
-    finite = special.stdtrit(np.where((distinct > 0) & (distinct < np.inf), distinct, 1.0), (1 + level) / 2)
-    return np.where(distinct == np.inf, special.ndtri((1 + level) / 2), finite)[index]
+    finite = special.stdtrit(np.where((dof > 0) & (dof < np.inf), dof, 1.0), (1 + level) / 2)
+    return np.where(dof == np.inf, special.ndtri((1 + level) / 2), finite)
+
+
+@lru_cache(maxsize=64)
+def _quantile(level: float, dof: float) -> float:
+    return float(_quantiles(level, dof))
+
+
+def quantile(level: float, dof: Any) -> Any:
+    """How many standard errors a central interval reaches, for Student's t with `dof` up to infinity."""
+    if isinstance(dof, float):
+        return _quantile(level, dof)
+    if np.size(dof) and (highest := np.fmax.reduce(dof, None)) == np.fmin.reduce(dof, None):
+        return _quantile(level, float(highest))
+    distinct, index = np.unique(dof, return_inverse=True)
+    return _quantiles(level, distinct)[index].reshape(np.shape(dof))
 
 
 class Prediction(NamedTuple):

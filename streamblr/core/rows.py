@@ -22,6 +22,8 @@ WOKEN = 5  # nothing changed: a column that was constant differs in this row
 
 # A posterior has no clock, so that cell holds the log2 of the share of its prior that has not faded.
 PRIOR_LEFT = CLOCK
+# Nor has a prior, and there it says whether the root has entries off the diagonal.
+PRIOR_IS_FULL = CLOCK
 
 _ROW = types.Array(types.float64, 1, "A", readonly=True)
 _VECTOR = types.float64[::1]
@@ -93,6 +95,12 @@ def _fade(cells: Array, width: int, keep: float) -> None:
             values[i] = value if abs(value) >= NEGLIGIBLE else 0.0
 
 
+@compiled(types.intp(types.intp))
+def settling_rows(width: int) -> int:
+    """Enough rows to pay for the O(d^3) of settling them."""
+    return max(256, 8 * width)
+
+
 @compiled(types.intp(_CELLS, _CELLS, _ROW, _FLOAT, _FLOAT, _FLOAT, _FLOAT, _VECTOR))
 def update_row(
     views: Array,
@@ -148,7 +156,7 @@ def update_row(
             row[j] = x[j]
         row[features] = y if target == len(posteriors) - 1 else x[features + target]
         _absorb(posteriors[target], row[: features + 1], weight, keep)
-    return FULL if views[0, ROWS] >= max(512, 8 * width) else status
+    return FULL if views[0, ROWS] >= settling_rows(width) else status
 
 
 @compiled()
@@ -178,7 +186,7 @@ def _centred(cells: Array, x: Array) -> Array:
     return z
 
 
-@compiled()
+@compiled(reorder=True)
 def _dot(a: Array, b: Array) -> float:
     total = 0.0
     for i in range(len(a)):
@@ -226,18 +234,16 @@ def _prior_pull(posterior: Array, prior: Array, u: Array, target: float) -> tupl
     w = np.empty(width)
     w[features] = -target
     for j in range(features - 1, -1, -1):
-        w[j] = (u[j + 1] - _dot(_factor_row(posterior, width, j, j + 1), w[j + 1 :])) / posterior[
-            HEAD + (2 + j) * width + j
-        ]
+        row = _factor_row(posterior, width, j, j)
+        w[j] = (u[j + 1] - _dot(row[1:], w[j + 1 :])) / row[0]
     pull, squares = np.zeros(width + 1), 0.0
     for j in range(features):
-        # Only a full prior has entries off the diagonal, and that has no cheaper test than reading them.
         values = _factor_row(prior, width, j, j)
-        residual = _dot(values, w[j:])
+        band = len(values) - 1 if prior[PRIOR_IS_FULL] > 0.0 else 1
+        residual = _dot(values[:band], w[j : j + band]) - target * values[-1]
         squares += residual * residual
-        tail = pull[j + 1 :]
-        for i in range(len(values)):
-            tail[i] += residual * values[i]
+        for i in range(band):
+            pull[j + 1 + i] += residual * values[i]
     if 0.0 < prior[WEIGHT] < math.inf:
         gap = prior[HEAD : HEAD + width] - posterior[HEAD : HEAD + width]
         root = math.sqrt(posterior[WEIGHT])
@@ -255,7 +261,7 @@ def _restore(posterior: Array, prior: Array, lost: float, right: Array) -> Array
     """(I + lost K'K)^-1 right, by conjugate gradients. The condition number is at most 2."""
     solution, residual, direction = np.zeros(len(right)), right.copy(), right.copy()
     size = _dot(residual, residual)
-    enough = size * 1e-30
+    enough = size * 1e-28
     for _ in range(40):
         if not size > enough:
             break

@@ -121,6 +121,10 @@ class SequentialPosterior(Results):
         """Learn from `X` of shape (rows, n_features): the same update, blocked. Bad input changes nothing."""
         self._require_times(times)
         live = self._live
+        if weights is None and not live.forgetting and (few := matrices.few_rows(live.penalty.layout, X, y)):
+            with self._lock:
+                self._live.absorb_few(few)
+            return
         views = matrices.summarise_matrix(live.penalty.layout, live.forgetting, X, y, weights, times)
         with self._lock:
             self._live.absorb(views)

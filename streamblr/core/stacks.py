@@ -10,7 +10,7 @@ from streamblr.core.jit import compiled
 _SLAB = 128
 
 
-@compiled(nogil=True)
+@compiled(nogil=True, reorder=True)
 def _reflect(top: Array, columns: Array, count: int, triangular: bool) -> None:
     """Householder update of `top` by the first `count` rows held in `columns`, which is (k, m)."""
     size = len(top)

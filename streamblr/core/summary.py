@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,10 +46,11 @@ class Summary:
     def of_triangle(cls, triangle: Array, shift: Array) -> Summary:
         """From the factor of [1, columns - shift]. The counts are left at zero."""
         summary = cls.empty(shift.shape[-1], *shift.shape[:-1])
-        summary.weight[...] = triangle[..., 0, 0] ** 2
-        offset = triangle[..., 0, 1:] / triangle[..., 0, :1]
-        summary.mean[...] = shift + offset
-        summary.centre[..., 1, :] = offset - (summary.mean - shift)
+        root, centre = triangle[..., 0, :1], summary.centre
+        summary.cells[..., WEIGHT, None] = root * root
+        offset = triangle[..., 0, 1:] / root
+        centre[..., 0, :] = mean = shift + offset
+        centre[..., 1, :] = offset - (mean - shift)
         summary.factor[...] = triangle[..., 1:, 1:]
         return summary
 
@@ -116,8 +118,8 @@ class Summary:
     def _move_centre(self, start: Array, step: Array) -> None:
         step = step + start[..., 1, :]
         centre = self.centre
-        centre[..., 0, :] = start[..., 0, :] + step
-        centre[..., 1, :] = step - (centre[..., 0, :] - start[..., 0, :])
+        centre[..., 0, :] = mean = start[..., 0, :] + step
+        centre[..., 1, :] = step - (mean - start[..., 0, :])
 
     def merged(self, other: Summary) -> Summary:
         """The summary of both sets of rows. An infinite weight pins the mean."""
@@ -137,6 +139,23 @@ class Summary:
         rows = np.concatenate([between[..., None, :], other.factor], axis=-2)
         result.factor[...] = triangles.absorb(self.factor, rows, triangular=True)
         return result
+
+    def with_rows(self, values: Array) -> Summary:
+        """A few rows more, in one step. `values` is (1 + width, n), with a spare first row, and is overwritten.
+
+        For a stack of one that has rows already, so that its mean is a sound origin.
+        """
+        cells, size = self.cells[0], self.width
+        mean = cells[HEAD : HEAD + size]
+        values[0] = 1.0
+        values[1:] -= mean[:, None]
+        top = np.zeros((1 + size, 1 + size))
+        top[0, 0] = root = math.sqrt(cells[WEIGHT])
+        top[0, 1:] = root * cells[HEAD + size : HEAD + 2 * size]
+        top[1:, 1:] = self.factor[0]
+        result = Summary.of_triangle(triangles.absorb_one(top, values.T), mean)
+        result.cells[:WEIGHT] = cells[:WEIGHT] + (values.shape[1], values.shape[1], 0.0)
+        return result[None]
 
     def without(self, row: Summary) -> Summary:
         """Take back the single row that `row` summarises. Neither may be a stack."""

@@ -3,6 +3,8 @@
 Large stacks of small triangles go to Numba, where LAPACK's cost per call would dominate.
 """
 
+from functools import cache
+
 import numpy as np
 from scipy.linalg import lapack
 
@@ -10,6 +12,7 @@ from streamblr.core.arrays import Array
 
 _MANY = 256
 _SMALL = 48
+_identity = cache(np.eye)
 
 
 def _is_large_stack(stack: Array) -> bool:
@@ -45,11 +48,19 @@ def _absorb_light(top: Array, rows: Array) -> Array | None:
     whitened, singular = lapack.dtrtrs(top.T, rows.T, lower=True)
     if singular or not np.vdot(whitened, whitened) < len(top):
         return None
-    gram = whitened @ whitened.T
-    gram.flat[:: len(top) + 1] += 1.0
-    step = lapack.dpotrf(gram.T, overwrite_a=True)[0]
-    step.flat[:: len(top) + 1] -= 1.0
-    return np.asarray(top + step @ top)
+    identity = _identity(len(top))
+    step = lapack.dpotrf(np.dot(whitened, whitened.T) + identity)[0] - identity
+    return np.asarray(top + np.dot(step, top))
+
+
+def absorb_one(top: Array, rows: Array, triangular: bool = False) -> Array:
+    """`absorb` without a stack."""
+    size = len(top)
+    if size <= _SMALL and (light := _absorb_light(top, rows)) is not None:
+        return light
+    if size > _SMALL and 3 * len(used := np.flatnonzero(rows.any(axis=1))) < size:
+        rows, triangular = rows[used if len(used) else [0]], False
+    return _positive(lapack.dtpqrt(size * triangular, min(size, 8 if size <= 128 else 32), top, rows)[0])
 
 
 def absorb(top: Array, rows: Array, *, triangular: bool = False) -> Array:
@@ -63,17 +74,10 @@ def absorb(top: Array, rows: Array, *, triangular: bool = False) -> Array:
         from streamblr.core.stacks import absorb_stack
 
         return absorb_stack(_flat(top).copy(), _flat(rows), triangular).reshape(top.shape)
-    size = top.shape[-1]
     result = np.empty(top.shape)
-    for out, upper, lower in zip(_flat(result), _flat(top), _flat(rows), strict=True):
-        if size <= _SMALL and (light := _absorb_light(upper, lower)) is not None:
-            out[:] = light
-            continue
-        trapezoid = size * triangular
-        if size > _SMALL and 3 * len(used := np.flatnonzero(lower.any(axis=1))) < size:
-            lower, trapezoid = lower[used if len(used) else [0]], 0
-        width = min(size, 8 if size <= 128 else 32)
-        out[:] = _positive(lapack.dtpqrt(trapezoid, width, upper, lower)[0])
+    tops, blocks = _flat(top), _flat(rows)
+    for i in range(len(tops)):
+        _flat(result)[i] = absorb_one(tops[i], blocks[i], triangular)
     return result
 
 
