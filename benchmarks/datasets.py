@@ -1,7 +1,7 @@
 """The benchmark's inputs, made once from fixed seeds and kept in a folder."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +28,10 @@ class Dataset:
     group_rows: int = 1_000_000  # in a row group
     files: int = 1
     suffix: str = "parquet"
+
+    def scaled(self, share: float) -> "Dataset":
+        files = max(1, int(self.files * share))
+        return replace(self, rows=int(self.rows * share), files=files)
 
     @property
     def names(self) -> list[str]:

@@ -12,18 +12,20 @@ import pyarrow.parquet as pq
 from datasets import Dataset
 from pyarrow import csv
 
-import streamblr
-
 BATCH = 65_536
 WEAK = 1e-9
 
 
 def ours(data: Dataset, paths: list[Path], threads: int | None = None) -> Any:
     """Default settings: the automatic prior, fingerprints and a checkpoint."""
+    import streamblr
+
     options = {"weights": {"weight": "w"}, "groups": {"by": "g"}}.get(data.kind, {})
     features = data.names + ["a", "b"] * (data.kind == "levels")
     with tempfile.TemporaryDirectory(dir=paths[0].parents[1]) as folder:
-        model = streamblr.fit(paths[0].parent, target="y", features=features, checkpoint=f"{folder}/m.blr", threads=threads, **options)
+        model = streamblr.fit(
+            paths[0].parent, target="y", features=features, checkpoint=f"{folder}/m.blr", threads=threads, **options
+        )
     return (model.groups[0] if data.kind == "groups" else model).mean[1 : 1 + len(data.names)]
 
 
@@ -114,9 +116,13 @@ def polars_online(data: Dataset, paths: list[Path]) -> Any:
 
     options = {"weights": {"weight": "w"}, "groups": {"group": "g"}}.get(data.kind, {})
     options |= {"gram_block_rows": 256} if data.features > 16 else {}
-    spec = po.spec.ewridge("m", targets=["y"], features=data.names, half_life=np.inf, solve_every=1e18, ridge=0.0, **options)
+    spec = po.spec.ewridge(
+        "m", targets=["y"], features=data.names, half_life=np.inf, solve_every=1e18, ridge=0.0, **options
+    )
     bank, frame = po.ModelBank([spec]), pl.scan_parquet(paths)
-    bank.fit(frame.drop_nulls() if data.kind == "flights" else frame, chunk_size=1_000_000 if data.kind == "groups" else None)
+    bank.fit(
+        frame.drop_nulls() if data.kind == "flights" else frame, chunk_size=1_000_000 if data.kind == "groups" else None
+    )
     solved = po.gram.solve(bank.gram("m", group="0" if data.kind == "groups" else None)[0], ridge=0.0)
     return np.ravel(solved)[1:]
 
@@ -145,4 +151,6 @@ def tabmat(data: Dataset, paths: list[Path]) -> Any:
             parts.append(tm.CategoricalMatrix(codes, categories=np.arange(len(levels))))
         gram = gram + tm.SplitMatrix(parts).sandwich(np.ones(len(table)))
     others = np.delete(np.arange(len(gram)), data.features)
-    return np.linalg.solve(gram[np.ix_(others, others)] + 1e-3 * np.eye(len(others)), gram[others, data.features])[: data.features]
+    return np.linalg.solve(gram[np.ix_(others, others)] + 1e-3 * np.eye(len(others)), gram[others, data.features])[
+        : data.features
+    ]

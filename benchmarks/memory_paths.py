@@ -66,7 +66,9 @@ def event_loops(features: int, count: int, dicts: bool, options: dict[str, Any])
 
     def ours(lap: Any = None) -> Any:
         settings = options | {"intercept": False}
-        model = streamblr.Model("y", names, **settings) if dicts else streamblr.SequentialPosterior(features, **settings)
+        model = (
+            streamblr.Model("y", names, **settings) if dicts else streamblr.SequentialPosterior(features, **settings)
+        )
         loop(model.predict, model.update, rows if dicts else vectors, lap)
         return model.mean[:3]
 
@@ -124,7 +126,9 @@ def file_predictions(data: Dataset, cache: Path) -> Contenders:
 
     def theirs() -> Any:
         for batch in pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20).iter_batches(columns=data.names):
-            yield pa.table(_intervals(peer, np.asarray(batch.to_tensor(row_major=False))), ["prediction", "se", "lower", "upper"])
+            yield pa.table(
+                _intervals(peer, np.asarray(batch.to_tensor(row_major=False))), ["prediction", "se", "lower", "upper"]
+            )
 
     return {
         "streamblr": lambda: written(prediction_tables(model, discover(path).sources, 0.95, [], None)),

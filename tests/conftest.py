@@ -3,9 +3,17 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from threadpoolctl import threadpool_limits
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_blas_thread():
+    """The oracles' BLAS threads would spin against the other test processes."""
+    with threadpool_limits(1, "blas"):
+        yield
 
 
 @pytest.fixture

@@ -62,6 +62,23 @@ def regression(rows, features, seed=0, noise=0.5):
     return X, 1.5 + X @ slopes + noise * random.normal(size=rows)
 
 
+def hard_case(name, rows=20_000):
+    """Seven columns that are benign, or that make the normal equations lose digits."""
+    random = np.random.default_rng(1)
+    X = random.normal(size=(rows, 7))
+    if name == "epoch":
+        X[:, 0] = 1.7e9 + np.sort(random.uniform(0, 1e5, rows))
+    elif name == "collinear":
+        X[:, 1] = X[:, 0] + 1e-6 * X[:, 1]
+    elif name == "polynomial":
+        X = random.uniform(1, 3, (rows, 1)) ** np.arange(1, 8)
+    elif name == "correlated":
+        X = X + 6 * random.normal(size=(rows, 1))
+    slopes = random.uniform(1, 2, 7) * np.where(X.mean(axis=0) > 1e6, 1e-4, 1)
+    y = 2 + X @ slopes + random.normal(size=rows) * (1e-5 if name == "near-perfect" else 0.5)
+    return X, y
+
+
 def by_rows(posterior, X, y, weights=None):
     for i in range(len(X)):
         posterior.update(X[i], y[i], 1.0 if weights is None else weights[i])

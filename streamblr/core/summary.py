@@ -154,7 +154,8 @@ class Summary:
         top[0, 1:] = root * cells[HEAD + size : HEAD + 2 * size]
         top[1:, 1:] = self.factor[0]
         result = Summary.of_triangle(triangles.absorb_one(top, values.T), mean)
-        result.cells[:WEIGHT] = cells[:WEIGHT] + (values.shape[1], values.shape[1], 0.0)
+        result.cells[:WEIGHT] = cells[:WEIGHT]
+        result.cells[:LOG_WEIGHT] += values.shape[1]
         return result[None]
 
     def without(self, row: Summary) -> Summary:

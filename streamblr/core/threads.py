@@ -101,7 +101,8 @@ def thread_map(
     threads = threads or default_threads()
     with serial_blas:
         if threads == 1:
-            yield from (function(item) if is_work(item) else cast(R, item) for item in items)
+            # Not a loop, which would hold on to each item while the next is made.
+            yield from map(lambda item: function(item) if is_work(item) else cast(R, item), items)  # noqa: C417
             return
         with ThreadPoolExecutor(threads, "streamblr") as pool:
             yield from in_order(lambda item: pool.submit(function, item), items, 2 * threads, is_work)

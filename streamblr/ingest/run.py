@@ -109,7 +109,9 @@ class Run:
                 reading = Reading(unfinished)
             beginning = replace(reading.progress)  # the reading moves on while its tasks are still being planned
             yield reading
-            yield from reader.pieces(table, file, beginning, being_written)
+            for piece in reader.pieces(table, file, beginning, being_written):
+                lone = len(starts) == 1 and piece.unit is not None and piece.unit.rows == table.rows > 0
+                yield replace(piece, threads=self._threads) if lone and self._client is None else piece
             yield Finish.of(table, file)
 
     def _read_files(self, reader: Reader, books: Books, files: list[File]) -> None:

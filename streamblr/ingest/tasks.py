@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from streamblr.core.threads import serial_blas
 from streamblr.ingest import fingerprint
 from streamblr.ingest.fingerprint import LEAF
 from streamblr.tables.design import Design
@@ -69,8 +68,8 @@ class Piecework:
     unit: Unit | None
     hashing: tuple[int, int] = (0, 0)
     tail: Tail = Tail.NONE
+    threads: int | None = 1  # for the unit's chunks, which fold in the same order on any number
 
-    @serial_blas
     def __call__(self, check: Check = lambda: None) -> Part:
         file, unit, (start, stop) = self.file, self.unit, self.hashing
         fetchable = unit is not None and unit.span[0] > 0 and unit.span[1] - unit.span[0] <= _LARGE_UNIT
@@ -85,7 +84,9 @@ class Piecework:
             check()
             return chunk
 
-        return Part(Tally.of(self.design, map(checked, unit.chunks(file))), digest, stop, unit.cursor, self.tail)
+        return Part(
+            Tally.of(self.design, map(checked, unit.chunks(file)), self.threads), digest, stop, unit.cursor, self.tail
+        )
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from streamblr.core.arrays import Mask
 from streamblr.core.blocks import summarise
 from streamblr.core.forgetting import FADED, LIFETIME
 from streamblr.core.summary import Summary
+from streamblr.core.threads import thread_map
 from streamblr.errors import DataError
 from streamblr.tables.design import Design, Levels, united
 from streamblr.tables.encoding import Chunk, encode
@@ -49,10 +50,10 @@ class Tally:
         return cls([], design.no_levels(), Summary.empty(width, 0, design.settings.forgetting.views))
 
     @classmethod
-    def of(cls, design: Design, chunks: Iterable[Chunk]) -> Tally:
+    def of(cls, design: Design, chunks: Iterable[Chunk], threads: int | None = 1) -> Tally:
         """Each chunk is let go before the next is read, so that one piece of memory stays in cache for all."""
         total = None
-        for tally, source in map(lambda chunk: (cls._of_chunk(design, chunk), chunk.source), chunks):  # noqa: C417
+        for tally, source in thread_map(lambda chunk: (cls._of_chunk(design, chunk), chunk.source), chunks, threads):
             if total is None:
                 total = tally
             else:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from oracles import by_chunks, by_rows, digits, exact_posterior, qr_mean, regression, with_ones
+from oracles import by_chunks, by_rows, digits, exact_posterior, hard_case, qr_mean, regression, with_ones
 
 from streamblr import SequentialPosterior
 
@@ -17,18 +17,8 @@ ALPHA, BETA, ROWS = 1e-12, 4.0, 20_000
 @cache
 def case(name):
     """The data, the exact posterior, and the fewest digits that batch QR gets over several row orders."""
-    random = np.random.default_rng(1)
-    X = random.normal(size=(ROWS, 7))
-    if name == "epoch":
-        X[:, 0] = 1.7e9 + np.sort(random.uniform(0, 1e5, ROWS))
-    elif name == "collinear":
-        X[:, 1] = X[:, 0] + 1e-6 * X[:, 1]
-    elif name == "polynomial":
-        X = random.uniform(1, 3, (ROWS, 1)) ** np.arange(1, 8)
-    elif name == "correlated":
-        X = X + 6 * random.normal(size=(ROWS, 1))
-    slopes = random.uniform(1, 2, 7) * np.where(X.mean(axis=0) > 1e6, 1e-4, 1)
-    y = 2 + X @ slopes + random.normal(size=ROWS) * (1e-5 if name == "near-perfect" else 0.5)
+    X, y = hard_case(name, ROWS)
+    random = np.random.default_rng(3)
     mean, cov = exact_posterior(with_ones(X), y, ALPHA, BETA)
     orders = [np.arange(ROWS), *(random.permutation(ROWS) for _ in range(7))]
     return X, y, mean, cov, min(digits(qr_mean(with_ones(X[o]), y[o], ALPHA, BETA), mean) for o in orders)

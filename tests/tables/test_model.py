@@ -17,6 +17,9 @@ import streamblr
 from streamblr import DataError, Model, SequentialPosterior, UsageError
 
 close = np.testing.assert_allclose
+CENTS = [Decimal("0.35"), Decimal("-7.01")]
+DECIMALS = pa.decimal32(5, 2), pa.decimal128(30, 2), pa.decimal256(50, 9)
+NEW_YEAR = dt.datetime(2024, 1, 1, 0, 0, 0, 123000)
 FEATURES = ["area", "city", "floor"]
 
 
@@ -33,9 +36,9 @@ def column_values(array):
         (pa.array(np.array([0.5, -2], "f2")), [0.5, -2]),
         (pa.array([0.1], pa.float32()), [float(np.float32(0.1))]),
         (pa.array([False] * 8 + [True]), [0] * 8 + [1]),
-        *[(pa.array([Decimal("0.35"), Decimal("-7.01")], kind), [0.35, -7.01]) for kind in (pa.decimal32(5, 2), pa.decimal128(30, 2), pa.decimal256(50, 9))],
+        *[(pa.array(CENTS, kind), [0.35, -7.01]) for kind in DECIMALS],
         *[(pa.array([dt.datetime(1969, 12, 31, 23, 59, 58)], pa.timestamp(unit)), [-2]) for unit in ("s", "ns")],
-        *[(pa.array([dt.datetime(2024, 1, 1, 0, 0, 0, 123000)], pa.timestamp(unit)), [1704067200.123]) for unit in ("ms", "us", "ns")],
+        *[(pa.array([NEW_YEAR], pa.timestamp(unit)), [1704067200.123]) for unit in ("ms", "us", "ns")],
         *[(pa.array([dt.date(1970, 1, 3)], kind), [172800]) for kind in (pa.date32(), pa.date64())],
         (pa.array([dt.timedelta(minutes=1.5)], pa.duration("ms")), [90]),
         (pa.array([dt.time(1, 0)], pa.time32("s")), [3600]),

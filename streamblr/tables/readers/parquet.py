@@ -87,7 +87,8 @@ class Parquet(TypedTable):
         self._reader = reader = _open(file)
         self._file, self._footer = file, reader.metadata
         super().__init__(name or file.path, reader.schema_arrow, file.partition)
-        groups = range(self._footer.num_row_groups if self._footer.num_rows > _GIANT_ROWS else 0)
+        self.rows = self._footer.num_rows
+        groups = range(self._footer.num_row_groups if self.rows > _GIANT_ROWS else 0)
         self.random_access = all(self._footer.row_group(i).num_rows <= _GIANT_ROWS for i in groups)
         if CHECKPOINT_KEY in self._metadata:
             raise IsCheckpoint(f"{self.name} is a streamblr checkpoint, not data.")
