@@ -15,6 +15,7 @@ from .terminal import print_json
     is_flag=True,
     help="Score each chunk before learning from it. The checkpoint is not changed.",
 )
+@click.option("--warm", is_flag=True, help="Start --progressive from the model, which has seen none of these rows.")
 @options.json_option
 @options.threads_option
 @options.text_options

@@ -4,7 +4,6 @@ import logging
 import os
 import signal
 import sys
-from typing import Any
 
 import click
 
@@ -30,12 +29,18 @@ class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> None:
         try:
-            return super().invoke(ctx)
+            super().invoke(ctx)
+            sys.stdout.flush()
         except StreamblrError as error:
             say(f"Error: {error}")
             ctx.exit(2 if isinstance(error, UsageError) else 1)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            say(f"Error: {error.filename or 'The output'}: {error.strerror or error}.")
+            os._exit(1)  # leaving in order would try to flush that output again
         except MemoryError:
             say("Error: Out of memory. Use fewer --threads, columns or levels.")
             ctx.exit(1)
@@ -62,6 +67,9 @@ def streamblr() -> None:
 def main() -> None:
     # BLAS is held to one thread anyway, and this spares it from starting the others.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    for name in "stdout", "stderr":
+        if getattr(sys, name) is None:  # closed by whoever started us
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     logger = logging.getLogger("streamblr")
     logger.setLevel(logging.INFO)

@@ -34,9 +34,11 @@ def _show_files(model: Any, as_json: bool, as_csv: bool) -> None:
     elif as_csv:
         import pyarrow as pa
 
+        from streamblr.tables.labels import printable
         from streamblr.tables.output import write_tables
 
-        write_tables([pa.table({name: [file[name] for file in files] for name in header})], "-")
+        paths = [printable(file["path"]) for file in files]
+        write_tables([pa.table({name: [file[name] for file in files] for name in header} | {"path": paths})], "-")
     else:
         rows = [header]
         for file in files:

@@ -38,9 +38,10 @@ def test_progressive_scores_never_see_a_row_before_scoring_it(tmp_path):
     path = write(tmp_path / "a.parquet", noise)
     model = streamblr.fit(path, target="y", ridge=0)
     progressive = model.evaluate(path, progressive=True)
+    assert model.evaluate(noise, progressive=True).r2 == progressive.r2
     assert progressive.r2 < 0 < model.evaluate(path).r2
     assert (progressive.rows, progressive.unscored, model.n_rows) == (230, 70, 300)
-    drifted = model.evaluate(noise.assign(y=noise.y + 100), progressive=True)
+    drifted = model.evaluate(noise.assign(y=noise.y + 100), progressive=True, warm=True)
     assert drifted.rows == 300
     assert drifted.rmse < 90 < model.evaluate(noise.assign(y=noise.y + 100)).rmse
 

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from streamblr.checkpoint.manifest import Packer, Unpacker
 from streamblr.errors import CheckpointError
 from streamblr.tables import arrays
-from streamblr.tables.coefficients import flat_columns
+from streamblr.tables.flat import flat_columns
 from streamblr.tables.model import Model
 from streamblr.tables.readers.parquet import CHECKPOINT_KEY
 

@@ -13,7 +13,8 @@ import numpy as np
 from streamblr.core.arrays import Array, Mask
 from streamblr.core.forgetting import Forgetting
 from streamblr.core.live import Carry, Live
-from streamblr.core.priors import Prior, Tuning
+from streamblr.core.penalty import Tuning
+from streamblr.core.priors import Prior
 from streamblr.core.summary import HEAD, Summary
 from streamblr.tables.columns import Column, Kind
 from streamblr.tables.design import Design, Levels
@@ -71,6 +72,7 @@ class Packer:
             "settled": self._summary(live.settled) if live.settled.rows.any() else None,
             "recent": self._summary(live.recent) if live.recent.rows.any() else None,
             "blocks": live.blocks,
+            "widened_at": live.widened_at,
             "tuning": {name: self._array(array) for name, array in vars(carry.tuning).items()},
             "left": carry.left,
             "posterior": self._summary(joint),
@@ -131,9 +133,8 @@ class Unpacker:
             raise ValueError("a summary does not fit the model's columns")
         tuning = Tuning(**{name: self._view(array).copy() for name, array in stored["tuning"].items()})
         carry = Carry(tuning, stored["left"], joint)
-        return Member(
-            design, levels, Live(design.penalty(levels), forgetting, settled, recent, stored["blocks"], carry)
-        )
+        live = Live(design.penalty(levels), forgetting, settled, recent, stored["blocks"], carry, stored["widened_at"])
+        return Member(design, levels, live)
 
     def _ledger(self, stored: Json) -> Ledger:
         entries = [Entry(**_fields(entry, tail=Tail(entry["tail"]))) for entry in stored["entries"]]

@@ -26,8 +26,9 @@ from streamblr.tables.fits import Predictor
 from streamblr.tables.labels import by_value, printable
 from streamblr.tables.ledger import Ledger
 from streamblr.tables.model import Model
+from streamblr.tables.readers.opening import text_options
 from streamblr.tables.readers.table import Unit
-from streamblr.tables.sources import discover
+from streamblr.tables.sources import Source, discover
 from streamblr.tables.tally import Tally
 
 log = logging.getLogger("streamblr")
@@ -171,13 +172,15 @@ def evaluate(
     *,
     by: str | None = None,
     progressive: bool = False,
+    warm: bool = False,
     threads: int | None = None,
     **text: Any,
 ) -> Scores:
     """Score the model on files or a table, overall and for each level of the column `by`.
 
-    `progressive` scores each chunk before a copy of the model learns from it. That copy starts from the prior
-    if the model has already learned from any of the files. `text` takes the options of `fit` for text files.
+    `progressive` scores each chunk before a copy of the model learns from it. That copy starts from the prior,
+    unless the ledger proves the sources new or `warm` vouches for that.
+    `text` takes the options of `fit` for text files.
     """
     if (design := model.design) is None:
         raise UsageError("The model has no rows yet, so there is nothing to evaluate. Fit it first.")
@@ -185,11 +188,11 @@ def evaluate(
     wanted = ({} if by is None else {by: Column(Kind.CATEGORY)}) | design.columns
     predictor = None if progressive else model.predictor()
     rows = design.chunk_rows if predictor is None else predictor.chunk_rows
-    units = scan.units(inputs, wanted, rows, scan.text_options(model.ledger.options, text))
+    units = scan.units(inputs, wanted, rows, text_options(model.ledger.options, text))
     if predictor is not None:
         parts = scan.scan(lambda chunk: _score(predictor, chunk, by), units, threads)
-    elif any(_has_learned(model.ledger, source) for source in inputs):
-        log.info("The model has learned from these files, so the progressive score starts from its prior.")
+    elif not (warm or _are_new(model, inputs)):
+        log.info("The model may have learned from these rows, so the score starts from its prior. See --warm.")
         parts = _progressively(Model.of(model.settings, None, Ledger()), design, units, by)
     else:
         parts = _progressively(copy.copy(model), design, units, by)
@@ -205,10 +208,11 @@ def evaluate(
     return replace(scores, skipped=totals.skipped, unscored=totals.unscored)
 
 
-def _has_learned(ledger: Ledger, source: Any) -> bool:
-    if not isinstance(source, File):
+def _are_new(model: Model, sources: list[Source]) -> bool:
+    """Whether the ledger proves that the model has learned from none of the sources."""
+    ledger = model.ledger
+    if sum(entry.rows for entry in ledger.entries) != model.n_rows or not all(isinstance(s, File) for s in sources):
         return False
-    return (
-        source.path in ledger.paths
-        or ledger.holding(fingerprint.digest(source, source.size), source.partition) is not None
+    return not any(
+        file.path in ledger.paths or ledger.holding(fingerprint.digests(file, file.size)[0]) for file in sources
     )

@@ -20,6 +20,7 @@ from streamblr.tables.files import File
 from streamblr.tables.labels import printable
 from streamblr.tables.ledger import Ledger, Tail
 from streamblr.tables.model import Model
+from streamblr.tables.readers.opening import text_options
 from streamblr.tables.sources import Source, discover
 from streamblr.tables.state import State
 
@@ -64,10 +65,10 @@ def _counted(ledger: Ledger, sources: list[Source], verdict: Verdict) -> list[tu
     for source in sources:
         number = None
         if isinstance(source, File):
-            digest = fingerprint.digest(source, source.size)
+            digest = fingerprint.digests(source, source.size)[0]
             number = ledger.paths[source.path][1] if source.path in ledger.paths else None
-            if number is None or (digest, source.partition) not in ledger.entries[number].identities():
-                known, number = number is not None, ledger.holding(digest, source.partition)
+            if number is None or digest not in ledger.entries[number].digests:
+                known, number = number is not None, next(iter(ledger.holding(digest)), None)
                 if number is None:
                     verdict.problems.append(
                         f"{source.path} {'has changed since it was read' if known else 'is not in the ledger'}"
@@ -160,7 +161,7 @@ def verify(model: Model, sources: Any, **text: Any) -> Verdict:
     _, state, ledger = model.__getstate__()
     if state is None or not state.rows:
         raise UsageError("The model has no rows yet, so there is nothing to verify. Fit it first.")
-    design, options = state.design, scan.text_options(ledger.options, text)
+    design, options = state.design, text_options(ledger.options, text)
     verdict, batches = Verdict(model_rows=state.rows), _Batches(state)
     for source, number in _counted(ledger, discover(sources, known=ledger.paths).sources, verdict):
         entry = None if number is None else ledger.entries[number]

@@ -23,9 +23,11 @@ _MOST_KEPT = 1 << 24
 def floats(values: Any, name: str) -> Array:
     """`values` as a float64 array, without a copy where it is one."""
     try:
-        if np.iscomplexobj(values):
-            raise TypeError("complex numbers")
-        return np.asarray(values, dtype=np.float64)
+        array = np.asarray(values)
+        if array.dtype.kind in "cmM":
+            raise TypeError(f"it has the type {array.dtype}" + ". Give times in seconds" * (array.dtype.kind != "c"))
+        array = array.astype(np.float64, copy=False)
+        return np.where(values.mask, np.nan, array) if type(values).__name__.startswith("Masked") else array
     except (TypeError, ValueError, OverflowError) as error:
         raise DataError(f"{name} must hold real numbers only: {error}") from None
 

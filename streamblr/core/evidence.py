@@ -14,14 +14,18 @@ import numpy as np
 from streamblr.core import triangles
 from streamblr.core.arrays import Array, Indices
 from streamblr.core.layout import NUMERIC
-from streamblr.core.priors import Penalty, Tuning
+from streamblr.core.penalty import Penalty, Tuning
 from streamblr.core.summary import Summary
 
 # Strengths are in rows' worth. The floor, per row, keeps a perfect fit clear of rounding error.
 _FLOOR = 1e-20
+# Slopes by level, on a column with a large offset, need level effects that are far larger than the noise.
+_SLOPED_FLOOR = 1e-25
 # Left free, a strength runs to infinity on a noise target, and the intervals collapse.
 _NUMERIC_CAP = 1.0
-_ARD_CAP_PER_ROW = 100.0
+# Nor may it outweigh this share of what the data say in their weakest direction, or correlated columns are
+# shrunk beyond their intervals. A direction with less than the second share of the rows is a duplicate.
+_WEAKEST_SHARE, _DUPLICATE_SHARE = 0.1, 1e-4
 _TINY = 1e-300
 
 # The log evidence up to a constant, the log fixed-point residuals and their Jacobian, for some of the stack.
@@ -64,8 +68,11 @@ def _newton_step(residual: Array, jacobian: Array) -> Array:
     """Newton's step, or MacKay's own where Newton's would lead downhill."""
     matrix = -jacobian
     pivots = triangles.diagonal(matrix)
-    pivots[...] = np.maximum(pivots, 0.02)
-    step = residual / pivots if residual.shape[1] == 1 else np.linalg.solve(matrix, residual[..., None])[..., 0]
+    pivots[...] = np.maximum(pivots, 0.02) + 1e-7  # two terms with the same columns would make it singular
+    try:
+        step = residual / pivots if pivots.shape[1] == 1 else np.linalg.solve(matrix, residual[..., None])[..., 0]
+    except np.linalg.LinAlgError:
+        return residual
     uphill = ((step * residual).sum(axis=1) > 0) & np.isfinite(step).all(axis=1)
     limit = np.abs(residual) + 2.0
     return np.where(uphill[:, None], np.clip(step, -limit, limit), residual)
@@ -91,6 +98,17 @@ def _maximise(objective: _Objective, start: Array, low: Array, high: Array) -> t
     return trial, values
 
 
+def _numeric_cap(columns: Array, units: Array, rows: Array) -> Array:
+    """(b, 1), from the numeric columns of the factor and their units."""
+    if rows.min() * _DUPLICATE_SHARE * _WEAKEST_SHARE >= _NUMERIC_CAP:
+        return np.full(rows.shape, _NUMERIC_CAP)
+    standard = columns / np.sqrt(units)[:, None]
+    # Each direction's information in rows' worth. The ones between two columns that nearly agree are small.
+    worth = np.linalg.eigvalsh(standard.transpose(0, 2, 1) @ standard)
+    weakest = np.where(worth > _DUPLICATE_SHARE * rows, worth, np.inf).min(axis=1, initial=np.inf, keepdims=True)
+    return np.asarray(np.minimum(_NUMERIC_CAP, _WEAKEST_SHARE * weakest))
+
+
 def _strengths(penalty: Penalty, data: Summary, lifetime: Summary) -> Tuning:
     """The automatic prior: a strength for the standardised numeric columns and one for each categorical term."""
     layout, count = penalty.layout, len(data.rows)
@@ -100,28 +118,32 @@ def _strengths(penalty: Penalty, data: Summary, lifetime: Summary) -> Tuning:
     in_term = (layout.families[:, None] == np.arange(1, 1 + len(layout.categorical))).astype(float)
     rows, dof = np.maximum(data.count, 1.0)[:, None], data.count - penalty.free
 
+    factor = data.factor
+    if not layout.intercept:
+        factor = triangles.absorb(factor, data.triangle()[:, :1, 1:])
+
     # One row's worth of precision for each column. A constant column counts as if one row differed by one.
     seen = np.maximum(lifetime.rows, 1.0)[:, None]
     spread = lifetime.squares(centred=layout.intercept)[:, :-1]
     raw = lifetime.squares(centred=False)[:, :-1] if layout.categorical else spread
-    level_units = np.where(raw @ in_term > 0, raw @ in_term, 1.0) / seen
+    # A term's columns add up to the ones or, for a slope by level, to the numeric column that sets its scale.
+    term_spread = ((lifetime.factor[:, :, :-1] @ in_term) ** 2).sum(axis=1)
+    sloped = term_spread > 1e-22 * (raw @ in_term)
+    level_units = np.where(sloped, term_spread, np.where(raw @ in_term > 0, raw @ in_term, 1.0)) / seen
     units = np.where(numeric, np.where(spread > 0, spread, 1.0) / seen, level_units @ in_term.T)
     levels = (raw > 0) @ in_term
 
     shared = np.eye(layout.features)[:, numeric] if penalty.prior.ard else numeric[:, None].astype(float)
     sets = np.hstack([shared, in_term])
     split, sizes = shared.shape[1], sets.sum(axis=0)
-    caps = np.ones((count, split)) * (_ARD_CAP_PER_ROW * rows if penalty.prior.ard else _NUMERIC_CAP)
+    # With no residual degree of freedom the evidence cannot tell noise from signal, and stays at the caps.
+    left = dof - (spread[:, numeric] > 0).sum(axis=1)
+    saturated = (left <= 0) & (not known)
+    caps = rows if penalty.prior.ard else _numeric_cap(factor[:, :, :-1][:, :, numeric], units[:, numeric], rows)
+    caps = np.where(saturated[:, None], _NUMERIC_CAP, caps) * np.ones(split)
     high = np.log(np.hstack([caps, np.maximum(rows / np.maximum(levels, 1.0), 1.0)]))
-    low = np.log(_FLOOR * rows) * np.ones(high.shape)
-    if not known:
-        # With no residual degree of freedom the evidence cannot tell noise from signal.
-        saturated = dof <= (spread[:, numeric] > 0).sum(axis=1) + np.maximum(levels - 1, 0).sum(axis=1)
-        high[saturated, :split] = np.log(_NUMERIC_CAP)
-        low[saturated] = high[saturated]
-    factor = data.factor
-    if not layout.intercept:
-        factor = triangles.absorb(factor, data.triangle()[:, :1, 1:])
+    pinned = np.hstack([np.repeat(saturated[:, None], split, 1), (left[:, None] < levels) & (not known)])
+    low = np.where(pinned, high, np.log(np.where(sloped.any(axis=1)[:, None], _SLOPED_FLOOR, _FLOOR) * rows))
 
     def objective(which: Indices, logs: Array) -> tuple[Array, Array, Array]:
         fit = _fit(factor[which], np.sqrt(units[which] * (np.exp(logs) @ sets.T)), sets)
@@ -140,9 +162,10 @@ def _strengths(penalty: Penalty, data: Summary, lifetime: Summary) -> Tuning:
 
     strengths = np.exp(high)
     if layout.features:
-        # Numeric strengths climb from least squares: from the cap, a signal that lies in the small
-        # difference between two columns would never be seen.
-        strengths = np.exp(_maximise(objective, np.hstack([low[:, :split], high[:, split:]]), low, high)[0])
+        # Numeric strengths climb from least squares: from the cap, a signal that lies in the small difference
+        # between two columns would never be seen. Slopes by level and their levels differ so, given an offset.
+        start = np.where(sloped.any(axis=1)[:, None] | (np.arange(len(sizes)) < split), low, high)
+        strengths = np.exp(_maximise(objective, start, low, high)[0])
     scales = np.hstack([np.ones((count, 1)), np.sqrt(units * (strengths @ sets.T))])
     return Tuning(noise_sd, scales, np.sqrt(level_units * strengths[:, split:]))
 
@@ -180,7 +203,11 @@ def _noise_sd(penalty: Penalty, data: Summary) -> Array:
     residual = np.log(np.maximum(factor[:, -1, -1] ** 2, 1e-30 * total + _TINY) / np.maximum(dof, 1.0))[:, None]
     small, small_value = _maximise(objective, np.clip(residual, low, high), low, high)
     large, large_value = _maximise(objective, high, low, high)
-    return np.asarray(np.exp(np.where(small_value > large_value + 1e-6, small[:, 0], large[:, 0]) / 2))
+    best = np.where(small_value > large_value + 1e-6, small[:, 0], large[:, 0])
+    # The coefficients can absorb so few rows whole. The evidence then peaks at no noise, which they do not show.
+    collapsed = usable[:, 0] & (dof <= proper) & (best < high[:, 0] + np.log(1e-6))
+    cautious = high[:, 0] - np.log(np.maximum(dof, 1.0) * (np.maximum(dof, 1.0) + 1))
+    return np.asarray(np.exp(np.where(collapsed, cautious, best) / 2))
 
 
 def tune(penalty: Penalty, data: Summary, lifetime: Summary) -> Tuning:

@@ -17,12 +17,13 @@ from streamblr.core.arrays import Array, Indices
 from streamblr.core.blocks import Block, summarise
 from streamblr.core.forgetting import FADED, LIFETIME, Forgetting
 from streamblr.core.layout import NUMERIC
+from streamblr.core.penalty import Penalty, Tuning
 from streamblr.core.posterior import Posterior
-from streamblr.core.priors import Penalty, Tuning
 from streamblr.core.summary import ROWS, Summary
 
 # What packing a row for the kernels raises if it needs the careful path, which converts it or names its fault.
-NOT_PLAIN = (KeyError, TypeError, ValueError, OverflowError, struct.error)
+NOT_PLAIN = (KeyError, TypeError, ValueError, IndexError, OverflowError, struct.error)
+_NARROW = 32
 _BLOCKS_BEFORE_SETTLING = 64
 _SETTLINGS_BEFORE_REBUILDING = 4
 
@@ -47,10 +48,13 @@ class Carry:
     joint: Summary | None  # of shape (targets,)
 
 
-def _rows_between_tunings(rows: float, count: float, features: int) -> float:
-    """An eighth more rows, so that the O(d^3) tunings number O(log n). A wide model first doubles its rows."""
-    steady = max(count, min(rows, 2048)) // 8
-    return max(1.0, steady, min(rows, features) if features > 32 else 0)
+def _rows_between_tunings(age: float, features: int) -> float:
+    """An eighth of the rows since the last new level, within bounds that keep the O(d^3) amortised to O(d^2).
+
+    A wide model first doubles its rows. The upper bound limits how long the prior can lag behind the data.
+    """
+    shortest = min(age, features) if features > _NARROW else 1
+    return max(1.0, shortest, min(age // 8, max(2048, 64 * features)))
 
 
 class Live:
@@ -68,24 +72,36 @@ class Live:
         recent: Summary | None = None,
         blocks: int = 0,
         carry: Carry | None = None,
+        widened_at: int = 0,
     ) -> None:
         self.penalty, self.forgetting = penalty, forgetting
         self.settled = settled or Summary.empty(penalty.layout.features + penalty.layout.targets, forgetting.views)
         self.recent = recent or self._nothing()
         self.blocks = blocks  # how many `recent` has taken
+        self.widened_at = widened_at  # the rows before the last new level
         self._carry = carry
         self._forget_derived()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Live, (self.penalty, self.forgetting, self.settled, self.recent, self.blocks, self._carry)
+        return Live, (
+            self.penalty,
+            self.forgetting,
+            self.settled,
+            self.recent,
+            self.blocks,
+            self._carry,
+            self.widened_at,
+        )
 
     def copy(self) -> Live:
         carry = copy.deepcopy(self._carry)
-        return Live(self.penalty, self.forgetting, self.settled, self.recent.copy(), self.blocks, carry)
+        return Live(
+            self.penalty, self.forgetting, self.settled, self.recent.copy(), self.blocks, carry, self.widened_at
+        )
 
     def under(self, penalty: Penalty) -> Live:
         """The same rows under another prior."""
-        return Live(penalty, self.forgetting, self.settled, self.recent.copy(), self.blocks)
+        return Live(penalty, self.forgetting, self.settled, self.recent.copy(), self.blocks, None, self.widened_at)
 
     def _nothing(self) -> Summary:
         empty = Summary.empty(self.settled.width, self.forgetting.views)
@@ -118,12 +134,11 @@ class Live:
         carry = self._carry
         if carry is not None and carry.joint is not None:
             return carry, carry.joint
-        views = self.views()
-        self._snapshot = posterior = Posterior.fit(self.penalty, views[None], carry.tuning if carry else None)
+        self._snapshot = posterior = Posterior.fit(self.penalty, self.views()[None], carry.tuning if carry else None)
         joint = posterior.joint.copy()
         joint.clock[...] = 0.0
         if carry is None:
-            left = _rows_between_tunings(self.rows, float(views.count[FADED]), joint.width - 1)
+            left = _rows_between_tunings(self.rows - self.widened_at, joint.width - 1)
             carry = self._carry = Carry(posterior.tuning, left if self.penalty.prior.tuned else math.inf, None)
         carry.joint = joint
         return carry, joint
@@ -260,7 +275,7 @@ class Live:
         columns = np.append(positions, features + np.arange(targets))
         settled, recent = (part.widened(columns, features + targets) for part in (self.settled, self.recent))
         carry = self._widened_carry(penalty, positions) if carried else None
-        return Live(penalty, self.forgetting, settled, recent, self.blocks, carry)
+        return Live(penalty, self.forgetting, settled, recent, self.blocks, carry, self.rows)
 
     def _widened_carry(self, penalty: Penalty, positions: Indices) -> Carry:
         carry, joint = self.carry()
@@ -275,4 +290,6 @@ class Live:
         joint.factor[:, new, -1] = roots * penalty.means[:, 1 + new]
         # A flat level changes the constraints and the degrees of freedom, so that factor is built afresh.
         kept = None if penalty.flat[1 + new].any() else joint
-        return Carry(replace(carry.tuning, scales=scales), carry.left, kept)
+        # The strengths knew nothing of this level, so the schedule starts again.
+        left = min(carry.left, 1 if features <= _NARROW else features) if penalty.prior.tuned else carry.left
+        return Carry(replace(carry.tuning, scales=scales), left, kept)

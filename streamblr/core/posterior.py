@@ -16,7 +16,7 @@ from streamblr.core import evidence, triangles
 from streamblr.core.arrays import Array, Indices, Mask
 from streamblr.core.blocks import Block
 from streamblr.core.forgetting import FADED, LIFETIME
-from streamblr.core.priors import Penalty, Tuning
+from streamblr.core.penalty import Penalty, Tuning
 from streamblr.core.summary import LOG_WEIGHT, Summary
 from streamblr.core.threads import serial_blas
 from streamblr.errors import UndeterminedError
@@ -206,7 +206,7 @@ class Posterior:
 
     def draw_noise(self, count: int, random: np.random.Generator) -> Array:
         """(b, count) draws of sigma."""
-        if not np.isfinite(self.noise_sd * self.level_variance).all():
+        if not np.isfinite(self.noise_sd + self.level_variance).all():
             raise UndeterminedError(
                 "There are too few rows to draw from: this prior learns its scale from the data. "
                 "Add rows, or state prior_precision and noise_precision."

@@ -1,18 +1,17 @@
-"""The prior as the user states it, and as rows to fold into a summary."""
+"""The prior as the user states it."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from streamblr.core import triangles
-from streamblr.core.arrays import LARGEST, Array, Mask, floats
-from streamblr.core.layout import Layout
-from streamblr.core.summary import Summary
+from streamblr.core.arrays import LARGEST, Array, floats
+from streamblr.core.layout import INTERCEPT, Layout
+from streamblr.core.penalty import Penalty
 from streamblr.errors import DataError, UsageError
 
 # A number, a vector, a matrix, or numbers by coefficient or column name with EVERY_OTHER as the default.
@@ -66,6 +65,8 @@ class Prior:
         given = [name for name in self.arguments() if name not in ("prior_mean", "noise_precision")]
         if len(given) > 1:
             raise UsageError(f"{given[0]} and {given[1]} each set the prior's width. Give only one.")
+        if isinstance(self.ridge, dict) and self.ridge.get(INTERCEPT):
+            raise UsageError("ridge leaves the intercept flat. For a prior on it, use prior_precision or prior_cov.")
         if self.prior_mean is not None and self.automatic:
             raise UsageError("prior_mean needs a width: add prior_precision, prior_cov or ridge.")
 
@@ -190,96 +191,12 @@ class Prior:
             root = self._matrix_root(widths) if widths.ndim == 2 else self._roots(widths)
         if not (self.absolute and layout.intercept):
             root[0] = 0.0
+        for name in self.prior_mean if isinstance(self.prior_mean, dict) and root.ndim == 1 else ():
+            own = [i for i, pair in enumerate(zip(layout.names, layout.terms, strict=True)) if name in pair]
+            if own and self.prior_mean[name] and not root[own].any():
+                raise UsageError(f"prior_mean names {name!r}, whose prior is flat. Give it a width too.")
         means = self._each("prior_mean", layout).reshape(len(root), -1).T * np.ones((layout.targets, 1))
         noise = np.array(np.nan if self.noise_precision is None else self.noise_precision)
         if noise.shape not in ((), (layout.targets,)):
             raise UsageError(f"noise_precision has {len(noise)} values for {layout.targets} targets.")
         return Penalty(self, layout, means, root, np.ones(layout.targets) / np.sqrt(noise))
-
-
-@dataclass(frozen=True, eq=False)
-class Tuning:
-    """What turns a `Penalty` into a prior relative to the noise, for a stack of b regressions."""
-
-    noise_sd: Array  # (b,), NaN where the noise is integrated out
-    scales: Array  # (b, 1 + features): multiplies each coefficient's root
-    level_scales: Array  # (b, categorical terms): the same for a level not yet seen
-
-
-@dataclass(frozen=True, eq=False)
-class Penalty:
-    """A prior laid over particular columns: the misfit gains |root (w - mean)|^2, scaled by a `Tuning`."""
-
-    prior: Prior
-    layout: Layout
-    means: Array  # (targets, 1 + features)
-    root: Array  # a diagonal (1 + features,), or an upper triangle
-    noise_sd: Array  # (targets,), NaN unless stated
-
-    @cached_property
-    def pivots(self) -> Array:
-        return self.root if self.root.ndim == 1 else self.root.diagonal()
-
-    @cached_property
-    def flat(self) -> Mask:
-        """The coefficients that have no prior."""
-        flat: Mask = self.pivots == 0
-        flat[0] &= self.layout.intercept
-        return flat
-
-    @cached_property
-    def constraints(self) -> Array:
-        """(c, features): orthonormal combinations of flat level effects that are held at zero."""
-        sets = [own for own, other in self.layout.contrasts if self.flat[own].all() and self.flat[other].all()]
-        sums = np.zeros((len(sets), self.layout.features))
-        if not sets:
-            return sums
-        for row, own in zip(sums, sets, strict=True):
-            row[own - 1] = 1.0
-        _, sizes, directions = np.linalg.svd(sums, full_matrices=False)
-        directions = directions[sizes > 1e-8]
-        return np.asarray(np.where(np.abs(directions) > 1e-13, directions, 0.0))
-
-    @cached_property
-    def free(self) -> int:
-        """The degrees of freedom that the flat coefficients use."""
-        return int(self.flat.sum()) - len(self.constraints)
-
-    def constraint_rows(self, data: Summary) -> Array:
-        """(b, c, features): the constraints at about the size of their columns.
-
-        They act only where the data say nothing, so any positive size gives the same results.
-        """
-        squares = data.squares(centred=False)[:, :-1] @ (self.constraints**2).T
-        rows: Array = np.sqrt(np.where(squares > 0, squares, 1.0))[:, :, None] * self.constraints
-        return rows
-
-    def tiled(self, values: Array, count: int) -> Array:
-        """One of `values` for each target, repeated for a stack of `count` regressions."""
-        return values[np.arange(count) % self.layout.targets]
-
-    def as_rows(self, tuning: Tuning, data: Summary | None) -> Summary:
-        """The prior as a summary of made-up rows. Merged with `data`, it gives the posterior.
-
-        The constraints take their size from `data`, and are left out without it.
-        """
-        count, size = tuning.scales.shape
-        means = self.tiled(self.means, count)
-        prior = Summary.empty(size, count)
-        prior.count[...] = -self.free
-        prior.weight[...] = (self.pivots[0] * tuning.scales[:, 0]) ** 2 if self.layout.intercept else np.inf
-        slopes = prior.factor[:, :-1, :-1]
-        if self.root.ndim == 1:
-            triangles.diagonal(slopes)[...] = self.root[1:] * tuning.scales[:, 1:]
-        else:
-            slopes[...] = self.root[1:, 1:] * tuning.scales[:, 1:, None]
-        if self.root.ndim == 2 and self.pivots[0]:
-            prior.mean[:, :-1] = self.root[0, 1:] / self.pivots[0]
-        if means.any():
-            prior.factor[:, :-1, -1] = np.einsum("bij,bj->bi", slopes, means[:, 1:])
-            if self.pivots[0]:
-                prior.mean[:, -1] = means[:, 0] + np.einsum("bj,bj->b", prior.mean[:, :-1], means[:, 1:])
-        if data is not None and len(self.constraints):
-            rows = np.pad(self.constraint_rows(data), [(0, 0), (0, 0), (0, 1)])
-            prior.factor[...] = triangles.absorb(prior.factor, rows)
-        return prior

@@ -126,8 +126,6 @@ def fit(
         piped = not all(isinstance(source, File) for source in inputs)
         if watch and piped:
             raise UsageError("--watch needs files or folders, since a pipe cannot be read again.")
-        if not inputs and not watch:
-            raise UsageError("There is nothing to read. Name a file, a folder, a glob, a URI or '-'.")
         keeper = Keeper(model, writer, checkpoint_every, stop, on_progress)
         run = Run(keeper, threads, client, count_duplicates, watch)
         keeper.may_save = not piped  # a pipe cannot be resumed, so such a run counts wholly or not at all

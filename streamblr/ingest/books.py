@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import logging
-import time
 from collections.abc import Callable, Container
 from dataclasses import replace
 
 from streamblr.errors import DataError
-from streamblr.ingest import fingerprint
+from streamblr.ingest import fingerprint, kinship
 from streamblr.ingest.keeper import Keeper
+from streamblr.ingest.kinship import Kin
 from streamblr.ingest.tasks import Finish, Reader, Reading
 from streamblr.tables.files import File, Unreadable, reading
 from streamblr.tables.ledger import Entry, Tail
@@ -17,14 +17,26 @@ from streamblr.tables.tally import Tally
 
 log = logging.getLogger("streamblr")
 
-# A file that is known to grow counts as being written for this long after its last change.
-QUIET_SECONDS = 60.0
 _VERSIONS_KEPT = 16
 _TWINS_NAMED = 20
+_TAILS = {
+    Tail.CUT: "is incomplete, so it is left for a later run",
+    Tail.WAITING: "has no line end and may still be being written, so it is left for a later run",
+    Tail.COUNTED: "has no line end. It counts, and a later run will correct it if it becomes longer",
+}
 
 
-def recently_changed(file: File) -> bool:
-    return time.time() - file.modified < QUIET_SECONDS
+def _entry(file: File, digest: str, result: Reading, finish: Finish) -> Entry:
+    tally = result.progress.tally
+    entry = Entry(file.path, digest, file.size, file.partition, tally.rows, tally.skipped, file.inode)
+    if not finish.grows:
+        return entry
+    end = result.progress.cursor or (0, 1)
+    return replace(entry, end=end, length=max(result.length, end[0]), tail=result.tail, probes=finish.probes)
+
+
+def _with_version(entry: Entry, digest: str) -> tuple[str, ...]:
+    return (*entry.earlier, digest)[-_VERSIONS_KEPT:]
 
 
 class Books:
@@ -34,87 +46,85 @@ class Books:
         self, keeper: Keeper, reader: Reader, count_duplicates: bool, read_on: Callable[[File, Reading], Finish]
     ) -> None:
         self._keeper, self._reader, self._count_duplicates, self._read_on = keeper, reader, count_duplicates, read_on
-        self._model, self._ledger, self.counts = keeper.model, keeper.model.ledger, keeper.counts
+        self._model, self._ledger, self._counts = keeper.model, keeper.model.ledger, keeper.counts
 
-    def _add(self, tally: Tally, source: str) -> tuple[int, int]:
+    def _add(self, tally: Tally, source: str) -> None:
         rows, skipped = tally.rows, tally.skipped
         self._model.absorb(self._reader.design, tally, source)
-        self.counts.rows += rows
-        self.counts.skipped += skipped
+        self._counts.read += 1
+        self._counts.rows += rows
+        self._counts.skipped += skipped
         self._keeper.changed = True
-        return rows, skipped
 
-    def _twin(self, path: str, number: int) -> None:
-        self.counts.twins += 1
-        if self.counts.twins <= _TWINS_NAMED:
-            original = self._ledger.entries[number].path
-            log.warning(f"Skipped {path}: it has the same content as {original}. --count-duplicates would count it.")
+    def _record(self, file: File, entry: Entry, replacing: int | None = None) -> None:
+        if replacing is not None and kinship.has_moved(self._ledger, before := self._ledger.entries[replacing], file):
+            self._ledger.release(before.path, replacing)
+        self._ledger.record(entry, file.stamp, replacing)
+        self._keeper.changed = True
 
-    def _alias(self, file: File, number: int) -> None:
-        if self._ledger.entries[number].path == file.path:
-            self.counts.unchanged += 1
+    def _note_tail(self, file: File, entry: Entry) -> None:
+        if entry.tail in _TAILS and (entry.tail is not Tail.COUNTED or file.recently_changed):
+            log.warning(f"{file.path}: line {entry.end[1]} {_TAILS[entry.tail]}.")
+
+    def _twin(self, path: str, original: str, how: str = "has the same content as") -> None:
+        self._counts.twins += 1
+        if self._counts.twins <= _TWINS_NAMED:
+            log.warning(f"Skipped {path}: it {how} {original}. A true twin counts with --count-duplicates.")
+
+    def _alias(self, file: File, digest: str, number: int) -> None:
+        entry = self._ledger.entries[number]
+        if digest not in entry.digests:
+            self._twin(file.path, entry.path, "holds only rows of")
+            self._ledger.replace(number, replace(entry, earlier=_with_version(entry, digest)))
+        elif entry.path != file.path:
+            self._twin(file.path, entry.path)
         else:
-            self._twin(file.path, number)
+            self._counts.unchanged += 1
+        if digest == entry.digest and (entry.path == file.path or kinship.has_moved(self._ledger, entry, file)):
+            self._record(file, replace(entry, path=file.path, partition=file.partition, inode=file.inode), number)
         self._ledger.paths[file.path] = file.stamp, number
         self._keeper.changed = True
 
     def enter_stream(self, name: str, tally: Tally, digest: int | None, size: int) -> None:
         """A pipe, or a table in memory, which has no digest."""
         self._keeper.reading = None
-        text = None if digest is None else fingerprint.finished(digest)
-        if text and not self._count_duplicates and (twin := self._ledger.holding(text, ())) is not None:
-            self._twin(name, twin)
+        entry = Entry(name, fingerprint.finished(digest or 0), size, (), tally.rows, tally.skipped)
+        if digest is not None and not self._count_duplicates and (twins := self._ledger.holding(entry.digest)):
+            self._twin(name, self._ledger.entries[twins[0]].path)
             return
-        rows, skipped = self._add(tally, name)
-        self.counts.read += 1
-        if text:
-            self._ledger.record(Entry(name, text, size, (), rows, skipped), "")
+        self._add(tally, name)
+        if digest is not None:
+            self._ledger.record(entry, "")
 
-    def _require_unchanged(self, file: File, digest: str, finish: Finish) -> None:
+    def _close(self, file: File, digest: str, finish: Finish) -> None:
+        """The file is read, and must still be what was hashed."""
+        self._keeper.reading = None
+        if self._ledger.unfinished is not None and self._ledger.unfinished.path == file.path:
+            self._keeper.drop_unfinished()
         with reading(file.path):
             stamp, size = file.now()
-        if stamp != file.stamp and not (
-            finish.plain and size >= file.size and fingerprint.digest(file, file.size) == digest
-        ):
+        only_grew = finish.plain and size >= file.size
+        if stamp != file.stamp and not (only_grew and fingerprint.digests(file, file.size)[0] == digest):
             raise Unreadable(
                 f"{file.path} changed while it was read, so none of it was counted. Run again once it is complete."
             )
 
     def enter(self, file: File, result: Reading, finish: Finish) -> None:
         """A file at a new path, read from its start."""
-        self._keeper.reading = None
-        if self._ledger.unfinished is not None and self._ledger.unfinished.path == file.path:
-            self._keeper.drop_unfinished()
-        digest = fingerprint.finished(result.progress.digest)
-        self._require_unchanged(file, digest, finish)
-        if not self._count_duplicates:
-            twin = self._ledger.holding(digest, file.partition)
-            # Files without a row, such as fresh logs, are alike without being the same.
-            if twin is not None and self._ledger.entries[twin].rows + self._ledger.entries[twin].skipped:
-                self._alias(file, twin)
-                return
-            for number in self._ledger.starting_like(finish.probes):
-                if self._continues(file, self._ledger.entries[number]):
-                    log.warning(
-                        f"{file.path} starts with all of {self._ledger.entries[number].path}, so only the rest counts."
-                    )
-                    self._grow(file, number, digest)
-                    return
-        rows, skipped = self._add(result.progress.tally, file.path)
-        self.counts.read += 1
-        self._record(file, Entry(file.path, digest, file.size, file.partition, rows, skipped), result, finish, None)
-
-    def _record(self, file: File, entry: Entry, result: Reading, finish: Finish, replacing: int | None) -> None:
-        if finish.grows:
-            entry = replace(entry, end=result.progress.cursor or (0, 1), tail=result.tail, probes=finish.probes)
-        self._ledger.record(entry, file.stamp, replacing)
-        if result.tail in (Tail.CUT, Tail.WAITING):
-            state = "is incomplete" if result.tail is Tail.CUT else "has no line end yet"
-            log.warning(f"{file.path}: line {entry.end[1]} {state}, so it is left for a later run.")
-
-    def _continues(self, file: File, entry: Entry) -> bool:
-        fits = bool(entry.end) and entry.size <= file.size and entry.partition == file.partition
-        return fits and fingerprint.digest(file, entry.size) == entry.digest
+        entry = _entry(file, fingerprint.finished(result.progress.digest), result, finish)
+        self._close(file, entry.digest, finish)
+        match kinship.find_kin(self._ledger, self._reader.design, file, entry, self._count_duplicates):
+            case Kin.TWIN, number:
+                self._alias(file, entry.digest, number)
+            case Kin.GROWN, number:
+                log.warning(
+                    f"{file.path} starts with all of {self._ledger.entries[number].path}, so only the rest counts."
+                )
+                self._grow(file, number, entry.digest)
+            case _:
+                self._add(result.progress.tally, file.path)
+                self._record(file, entry)
+                self._note_tail(file, entry)
 
     def is_due(self, file: File, present: Container[str]) -> bool | None:
         """None for a file to read from its start; for a known one, whether it needs another look."""
@@ -123,50 +133,54 @@ class Books:
         stamp, entry = known[0], self._ledger.entries[known[1]]
         if self._count_duplicates and entry.path != file.path and entry.path in present and stamp == file.stamp:
             return None  # an earlier run skipped it as a copy
-        return stamp != file.stamp or (
-            entry.tail is Tail.WAITING and entry.path == file.path and not recently_changed(file)
-        )
+        waited = entry.tail is Tail.WAITING and entry.path == file.path and not file.recently_changed
+        return stamp != file.stamp or waited
 
-    def revisit(self, file: File) -> None:
-        """A file at a known path that was touched, has grown, or has other content."""
+    def revisit(self, file: File, unread: Container[int]) -> bool:
+        """A file at a known path that was touched, has grown, or has other content.
+
+        False if the path's old file has moved, perhaps to one of the `unread` inodes, as when a log is rotated.
+        The path is then free once that file has been entered.
+        """
+        if file.path not in self._ledger.paths:
+            return False
         number = self._ledger.paths[file.path][1]
-        entry, digest = self._ledger.entries[number], fingerprint.digest(file, file.size)
-        same = number if digest == entry.digest else self._ledger.holding(digest, file.partition)
-        if same is not None and not (digest == entry.digest and entry.tail is Tail.WAITING):
-            self._alias(file, same)
-        elif self._continues(file, entry):
+        entry = self._ledger.entries[number]
+        start, digest = fingerprint.digests(file, min(entry.size, file.size), file.size)
+        same = [number] if digest in entry.digests else self._ledger.holding(digest)
+        if entry.inode != file.inode and entry.inode in unread and not same:
+            return False
+        if same and not (digest == entry.digest and entry.tail is Tail.WAITING):
+            self._alias(file, digest, same[0])
+        elif entry.end and start == entry.digest:
             self._grow(file, number, digest)
+        elif kinship.is_start_of(file, digest, entry):
+            self._alias(file, digest, number)
         else:
             raise DataError(
                 f"{file.path} has changed since its {entry.rows:,} rows were counted, and they cannot be taken "
                 f"back. Restore it, fit everything again with --restart or, if it holds only new rows, rename it."
             )
+        return True
 
     def _grow(self, file: File, number: int, digest: str) -> None:
-        entry, design = self._ledger.entries[number], self._reader.design
-        cursor, stale = entry.end, None
-        if entry.tail is Tail.COUNTED:
-            cursor, stale = self._after_counted_tail(file, entry)
-        result = Reading.of(design, file.path, file.stamp, cursor, hashed=file.size)
+        before = self._ledger.entries[number]
+        cursor, stale = self._after_counted_tail(file, before) if before.tail is Tail.COUNTED else (before.end, None)
+        # The mark keeps this reading apart from one of the same file from its start.
+        result = self._keeper.resumed(Reading.of(self._reader.design, file.path, f"{file.stamp}+", cursor, file.size))
+        self._keeper.reading = result
         finish = self._read_on(file, result)
-        self._require_unchanged(file, digest, finish)
-        rows, skipped = (-stale.rows, -stale.skipped) if stale else (0, 0)
-        added = self._add(result.progress.tally, file.path)
+        self._close(file, digest, finish)
+        entry = _entry(file, digest, result, finish)
+        rows, skipped = before.rows + entry.rows, before.skipped + entry.skipped
+        self._add(result.progress.tally, file.path)
         if stale:
             self._model.retract(stale)
-            self.counts.rows += rows
-        self.counts.read += 1
-        earlier = (
-            (*entry.earlier, entry.digest)[-_VERSIONS_KEPT:] if entry.rows and digest != entry.digest else entry.earlier
-        )
-        rows, skipped = entry.rows + rows + added[0], entry.skipped + skipped + added[1]
-        self._record(
-            file,
-            Entry(file.path, digest, file.size, file.partition, rows, skipped, earlier=earlier),
-            result,
-            finish,
-            number,
-        )
+            rows, skipped = rows - stale.rows, skipped - stale.skipped
+            self._counts.rows -= stale.rows
+        earlier = _with_version(before, before.digest) if before.rows and digest != before.digest else before.earlier
+        self._record(file, replace(entry, rows=rows, skipped=skipped, earlier=earlier), number)
+        self._note_tail(file, entry)
 
     def _after_counted_tail(self, file: File, entry: Entry) -> tuple[tuple[int, ...], Tally | None]:
         """Where to go on after a last line that counted without its line end, and its row if it was half of one."""
@@ -181,5 +195,6 @@ class Books:
                 f"{file.path}: line {entry.end[1]} was counted as the last row and has since become longer. "
                 f"Under forgetting it cannot be taken back, so fit again with --restart."
             )
-        units = self._reader.open(replace(file, size=entry.size)).units(design.columns, design.chunk_rows, entry.end)
+        table.stop = entry.length
+        units = table.units(design.columns, design.chunk_rows, entry.end)
         return entry.end, Tally.of(design, (chunk for unit in units for chunk in unit.chunks()))

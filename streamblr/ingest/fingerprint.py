@@ -8,6 +8,7 @@ from collections.abc import Callable
 import xxhash
 
 from streamblr.core.arrays import scratch
+from streamblr.tables.compression import codec_of, unpacked
 from streamblr.tables.files import File, reading
 
 LEAF = 4 << 20
@@ -37,15 +38,29 @@ def finished(total: int) -> str:
     return f"{total % (1 << 128):032x}"
 
 
-def digest(file: File, size: int) -> str:
-    """Of the file's first `size` bytes."""
-    return finished(partial_digest(file, 0, size))
+def digests(file: File, *sizes: int) -> list[str]:
+    """Of the file's first bytes, for ascending `sizes`, in one pass."""
+    found, total, start = [], 0, 0
+    for size in sizes:
+        total += partial_digest(file, start, start := size // LEAF * LEAF)
+        found.append(finished(total + partial_digest(file, start, size)))
+    return found
+
+
+def unpacked_digest(file: File, size: int) -> str:
+    """Of the first `size` bytes of a compressed file's text."""
+    running = Running()
+    with unpacked(file, codec_of(file)) as stream:
+        while size and (data := stream.read(min(size, LEAF))):
+            running.update(data)
+            size -= len(data)
+    return finished(running.total)
 
 
 def probes(file: File) -> tuple[str, ...]:
-    """Short hashes of the first 256, 512, ... bytes, to find the file that this one grew from."""
-    with reading(file.path), file.open() as stream:
-        head = memoryview(stream.read_buffer(min(file.size, _LAST_PROBE)))
+    """Short hashes of the text's first 256, 512, ... bytes, to find files that start alike."""
+    with reading(file.path), unpacked(file, codec_of(file)) as stream:
+        head = memoryview(stream.read(_LAST_PROBE))
     lengths = [_FIRST_PROBE << i for i in range((len(head) // _FIRST_PROBE).bit_length())]
     return tuple(xxhash.xxh3_64_hexdigest(head[:length])[:12] for length in lengths)
 

@@ -98,6 +98,12 @@ class Keeper:
             f"out with --features, or pass --allow-missing to fit on the other {rows:,} rows."
         )
 
+    def resumed(self, fresh: Reading) -> Reading:
+        """The saved reading of the same file as it was then, or else the fresh one."""
+        saved = self.model.ledger.unfinished
+        same = saved is not None and (saved.path, saved.stamp) == (fresh.progress.path, fresh.progress.stamp)
+        return Reading(saved) if saved and same else fresh
+
     def drop_unfinished(self) -> None:
         self.changed |= self.model.ledger.unfinished is not None
         self.reading = self.model.ledger.unfinished = None

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from streamblr.core.threads import in_order, thread_map
 from streamblr.errors import DataError
 from streamblr.ingest import fingerprint
-from streamblr.ingest.books import Books, recently_changed
+from streamblr.ingest.books import Books
 from streamblr.ingest.keeper import Keeper
 from streamblr.ingest.tasks import SMALL_FILE, Finish, Part, Reader, Reading, WholeFile
 from streamblr.tables.files import File, Pipe
@@ -78,15 +78,15 @@ class Run:
         window = 2 * max(sum(self._client.nthreads().values()), 1) + 2
         return in_order(partial(self._client.submit, _perform, pure=False), tasks, window, is_work=callable)
 
-    def _fold(self, reader: Reader, table: Table, file: File | None, reading: Reading, being_written: bool) -> None:
-        with closing(self._on_threads(reader.pieces(table, file, replace(reading.progress), being_written))) as parts:
+    def _fold(self, reader: Reader, table: Table, file: File | None, reading: Reading) -> None:
+        with closing(self._on_threads(reader.pieces(table, file, replace(reading.progress), True))) as parts:
             for part in parts:
                 reading.add(reader.design, part)
                 self.keeper.tick()
 
     def _read_on(self, reader: Reader, file: File, reading: Reading) -> Finish:
         table = reader.open(file)
-        self._fold(reader, table, file, reading, recently_changed(file))
+        self._fold(reader, table, file, reading)
         return Finish.of(table, file)
 
     def _plan(self, reader: Reader, starts: list[_Start]) -> Iterator[Any]:
@@ -95,30 +95,29 @@ class Run:
             if start.revisit:
                 continue
             file = start.file
-            being_written = self._watch and recently_changed(file)
             try:
                 table = None if file.size <= SMALL_FILE else self._open(file, list(reader.design.columns))
             except IsCheckpoint:
                 continue
             if table is None or (self._client is not None and not table.random_access):
-                task = WholeFile(reader, file, being_written)
+                task = WholeFile(reader, file, self._watch)
                 yield task() if file.size < _TINY_FILE and self._client is None and not file.remote else task
                 continue
-            reading, unfinished = Reading.of(reader.design, file.path, file.stamp), self._model.ledger.unfinished
-            if unfinished is not None and (unfinished.path, unfinished.stamp) == (file.path, file.stamp):
-                reading = Reading(unfinished)
+            reading = self.keeper.resumed(Reading.of(reader.design, file.path, file.stamp))
             beginning = replace(reading.progress)  # the reading moves on while its tasks are still being planned
             yield reading
-            for piece in reader.pieces(table, file, beginning, being_written):
+            for piece in reader.pieces(table, file, beginning, self._watch):
                 lone = len(starts) == 1 and piece.unit is not None and piece.unit.rows == table.rows > 0
                 yield replace(piece, threads=self._threads) if lone and self._client is None else piece
             yield Finish.of(table, file)
 
-    def _read_files(self, reader: Reader, books: Books, files: list[File]) -> None:
-        keeper, present = self.keeper, {file.path for file in files}
+    def _read_files(self, reader: Reader, books: Books, files: list[File]) -> list[File]:
+        """Returns the files that must wait until the others are in."""
+        keeper, present, later = self.keeper, {file.path for file in files}, []
         starts = [_Start(file, bool(due)) for file in files if (due := books.is_due(file, present)) is not False]
         keeper.counts.unchanged += 0 if self._watch else len(files) - len(starts)
         keeper.bytes_done, keeper.bytes_due = 0, sum(start.file.size for start in starts)
+        unread = {start.file.inode for start in starts if not start.revisit} - {0}
         run = self._on_threads if self._client is None else self._on_cluster
         with closing(run(self._plan(reader, starts))) as results:
             for result in results:
@@ -127,7 +126,7 @@ class Run:
                         self.current = file
                         if not revisit:
                             continue
-                        books.revisit(file)
+                        later += [file] * (not books.revisit(file, unread))
                     case Reading():
                         keeper.reading = result
                     case Part() if keeper.reading:
@@ -138,12 +137,13 @@ class Run:
                         books.enter(file, reading, finish)
                 keeper.bytes_done += 0 if keeper.reading else file.size
                 keeper.tick()
+        return later
 
     def _read_stream(self, reader: Reader, books: Books, source: Source) -> None:
         self.current, self.keeper.bytes_due = None, 0
         table = self._open(source, list(reader.design.columns))
         self.keeper.reading = reading = Reading.of(reader.design, table.name, "")
-        self._fold(reader, table, None, reading, False)
+        self._fold(reader, table, None, reading)
         digest, size = (self._opened[id(source)][1].total, source.position) if isinstance(source, Pipe) else (None, 0)
         books.enter_stream(table.name, reading.progress.tally, digest, size)
 
@@ -153,7 +153,9 @@ class Run:
             if not sources or (reader := self._reader(sources)) is None:
                 return
             books = Books(self.keeper, reader, self._count_duplicates, partial(self._read_on, reader))
-            self._read_files(reader, books, [source for source in sources if isinstance(source, File)])
+            files = [source for source in sources if isinstance(source, File)]
+            while files:
+                files = self._read_files(reader, books, files)
             for source in sources:
                 if not isinstance(source, File):
                     self._read_stream(reader, books, source)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -23,6 +24,7 @@ Check = Callable[[], None]
 SMALL_FILE = 4 << 20
 # A remote unit up to this size is fetched in one request. A larger one, anywhere, is hashed by a task of its own.
 _LARGE_UNIT = 128 << 20
+_TAIL_BYTES = 1 << 16
 
 
 @dataclass
@@ -42,6 +44,7 @@ class Reading:
 
     progress: Unfinished
     tail: Tail = Tail.NONE
+    length: int = 0  # of a text, with that line
 
     @classmethod
     def of(cls, design: Design, path: str, stamp: str, cursor: Cursor = (), hashed: int = 0) -> Reading:
@@ -54,7 +57,7 @@ class Reading:
         progress.digest += part.digest
         progress.hashed = max(progress.hashed, part.hashed)
         if part.tail is not Tail.NONE:
-            self.tail = part.tail
+            self.tail, self.length = part.tail, part.cursor[0] if part.cursor else 0
         elif part.cursor is not None:
             progress.cursor = part.cursor
 
@@ -89,6 +92,22 @@ class Piecework:
         )
 
 
+def _looks_cut(file: File) -> bool:
+    """Whether the last line's last field is clearly shorter than on each of the lines before it."""
+    with reading(file.path), file.open() as stream:
+        stream.seek(max(0, file.size - _TAIL_BYTES))
+        lines = stream.read(min(file.size, _TAIL_BYTES)).splitlines()[1:]
+    lengths = [len(re.split(rb"[,;\t|]", line)[-1]) for line in lines[-100:]]
+    return len(lengths) > 5 and lengths[-1] < min(lengths[:-1]) - 1
+
+
+def _held_back(file: File, unit: Unit, growing: bool) -> Tail | None:
+    """Why an unended last line is not read yet. Many a finished file has one, so it takes a sign of writing."""
+    if unit.tail is Tail.COUNTED and file.recently_changed and (growing or (unit.span[1] and _looks_cut(file))):
+        return Tail.WAITING
+    return Tail.CUT if unit.tail is Tail.CUT else None
+
+
 @dataclass(frozen=True)
 class Reader:
     """How this run reads files."""
@@ -99,7 +118,7 @@ class Reader:
     def open(self, source: object) -> Table:
         return open_table(source, self.text_options, list(self.design.columns))
 
-    def pieces(self, table: Table, file: File | None, progress: Unfinished, being_written: bool) -> Iterator[Piecework]:
+    def pieces(self, table: Table, file: File | None, progress: Unfinished, growing: bool) -> Iterator[Piecework]:
         """From where `progress` stands. Without a `file`, nothing is hashed and no line is held back."""
         design, hashed = self.design, progress.hashed
         for unit in table.units(design.columns, design.chunk_rows, progress.cursor):
@@ -113,14 +132,7 @@ class Reader:
             if hashing[1] - hashing[0] > _LARGE_UNIT:
                 yield Piecework(design, file, None, hashing)
                 hashing = hashed, hashed
-            held = (
-                Tail.CUT
-                if unit.tail is Tail.CUT
-                else Tail.WAITING
-                if unit.tail is Tail.COUNTED and being_written
-                else None
-            )
-            if held and file is not None:
+            if file is not None and (held := _held_back(file, unit, growing)):
                 yield Piecework(design, file, None, hashing, held)
             else:
                 yield Piecework(design, file, unit, hashing, unit.tail)
@@ -147,7 +159,7 @@ class WholeFile:
 
     reader: Reader
     file: File
-    being_written: bool
+    growing: bool
 
     def __call__(self, check: Check = lambda: None) -> tuple[Reading, Finish] | None:
         file, design = self.file, self.reader.design
@@ -159,6 +171,6 @@ class WholeFile:
         except IsCheckpoint:
             return None
         result = Reading.of(design, file.path, file.stamp)
-        for piece in self.reader.pieces(table, file, result.progress, self.being_written):
+        for piece in self.reader.pieces(table, file, result.progress, self.growing):
             result.add(design, piece(check))
         return result, Finish.of(table, file)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from streamblr.errors import DataError
-from streamblr.ingest.books import log, recently_changed
+from streamblr.ingest.books import log
 from streamblr.ingest.run import Run
 from streamblr.tables.files import File, Unreadable
 
@@ -22,7 +22,7 @@ def watch(run: Run, list_files: Callable[[], list[File]]) -> None:
 
     def is_ready(file: File) -> bool:
         stamp, incomplete = failed.get(file.path, ("", False))
-        if stamp == file.stamp and (incomplete or recently_changed(file)):
+        if stamp == file.stamp and (incomplete or file.recently_changed):
             return False
         now = time.time()
         if now - file.modified < _STILL_SECONDS and now - noticed.setdefault(file.path, now) < _PATIENCE_SECONDS:
@@ -42,7 +42,7 @@ def watch(run: Run, list_files: Callable[[], list[File]]) -> None:
             run.read(list(filter(is_ready, files)))
         except DataError as error:
             file = run.current
-            if file is None or not keeper.may_save or not (isinstance(error, Unreadable) or recently_changed(file)):
+            if file is None or not keeper.may_save or not (isinstance(error, Unreadable) or file.recently_changed):
                 raise
             if file.path not in failed:
                 log.warning(f"Waiting for {file.path}, which may still be being written. So far: {error}")

@@ -18,8 +18,9 @@ from streamblr.core.arrays import LARGEST, UNUSABLE, Array, floats
 from streamblr.core.forgetting import FADED, Forgetting
 from streamblr.core.layout import INTERCEPT, Layout
 from streamblr.core.live import NOT_PLAIN, Live
+from streamblr.core.penalty import Penalty
 from streamblr.core.prediction import Prediction
-from streamblr.core.priors import EVERY_OTHER, Penalty, Prior, Stated
+from streamblr.core.priors import EVERY_OTHER, Prior, Stated
 from streamblr.core.sequential import SequentialPosterior
 from streamblr.errors import DataError, UndeterminedError, UsageError
 

@@ -1,4 +1,4 @@
-"""A model's coefficients as a table: for a terminal, a notebook, JSON, a data frame or a checkpoint."""
+"""A model's coefficients as a table: for a terminal, a notebook, JSON or a data frame."""
 
 from __future__ import annotations
 
@@ -17,70 +17,8 @@ from streamblr.tables import arrays
 from streamblr.tables.columns import Kind
 from streamblr.tables.design import Design
 from streamblr.tables.fits import Fit
+from streamblr.tables.flat import flat_columns, present_in
 from streamblr.tables.labels import by_value, printable
-
-_PER_REGRESSION = ("noise_sd", "dof", "log_evidence")
-
-
-def _present(fit: Fit) -> Mask:
-    """(b, 1 + features): the coefficients that each regression of the stack shows."""
-    layout = fit.posterior.penalty.layout
-    present = np.ones((len(fit.keys), len(layout.names)), bool) if fit.seen is None else fit.seen.copy()
-    present[:, 0] = layout.intercept
-    return np.repeat(present, layout.targets, axis=0)
-
-
-def _values(fit: Fit, name: str) -> Array:
-    """A result of the posterior, NaN for a regression that is undetermined."""
-    determined = fit.posterior.determined
-    with np.errstate(all="ignore"):
-        values: Array = getattr(fit.posterior, name)
-    return values if determined.all() else np.where(determined.reshape(-1, *[1] * (values.ndim - 1)), values, np.nan)
-
-
-def flat_columns(design: Design, fits: list[Fit], *, with_cov: bool = False) -> dict[str, pa.Array]:
-    """One row for each coefficient of each group and target. `cov` holds its row of Sigma_N."""
-    parts: dict[str, list[Any]] = {
-        name: [] for name in ("group", "target", "name", "mean", "se", "rows", *_PER_REGRESSION)
-    }
-    keys: list[str] = []
-    names: list[str] = []
-    cov, lengths, targets = [np.empty(0)], [np.zeros(1, int)], len(design.targets)
-    for fit in fits:
-        present = _present(fit)
-        member, coefficient = np.nonzero(present)
-        found: dict[str, Any] = {
-            "group": len(keys) + member // targets,
-            "target": member % targets,
-            "name": len(names) + coefficient,
-        }
-        found |= {name: _values(fit, name)[present] for name in ("mean", "se")}
-        found |= {name: _values(fit, name)[member] for name in _PER_REGRESSION}
-        found["rows"] = fit.posterior.joint.rows[member].astype(np.int64)
-        for name, values in found.items():
-            parts[name].append(values)
-        keys += fit.keys
-        names += fit.posterior.penalty.layout.names
-        if with_cov:
-            full = _values(fit, "cov")
-            cov.append(full.ravel() if present.all() else full[present[:, :, None] & present[:, None, :]])
-            lengths.append(present.sum(axis=1)[member])
-    joined = {name: np.concatenate(values or [np.empty(0)]) for name, values in parts.items()}
-    texts = {
-        "group": [None] if design.settings.by is None else keys,
-        "target": design.settings.target_names,
-        "name": names,
-    }
-    columns = {
-        name: arrays.strings(texts[name], values) if name in texts else arrays.from_numpy(values)
-        for name, values in joined.items()
-    }
-    if with_cov:
-        offsets = arrays.from_numpy(np.cumsum(np.concatenate(lengths), dtype=np.int64))
-        columns["cov"] = pa.LargeListArray.from_arrays(
-            offsets, arrays.from_numpy(np.concatenate(cov) if len(cov) != 2 else cov[1])
-        )
-    return columns
 
 
 def jsonable(values: Array) -> Any:
@@ -172,7 +110,7 @@ class Coefficients:
         settings = self.design.settings
         records: dict[str, dict[str, Any]] = {}
         for fit in self.fits:
-            present = _present(fit)
+            present = present_in(fit)
             records |= {key: self._record(fit, group, present) for group, key in enumerate(fit.keys)}
         common = {
             "target": settings.target_names[0] if len(settings.targets) == 1 else settings.target_names,

@@ -24,6 +24,9 @@ class Column:
     width: int = 0
     zone: str | None = None
 
+    def lacks_zone(self) -> str:
+        return f"has no time zone, and the model tells its hours in {self.zone}. Give the times a zone or an offset."
+
 
 def folded(name: str) -> str:
     """A name without the differences that people do not mean: case, padding and Unicode form."""

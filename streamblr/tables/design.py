@@ -12,7 +12,7 @@ import numpy as np
 from streamblr.core.arrays import Indices
 from streamblr.core.blocks import block_rows
 from streamblr.core.layout import INTERCEPT, NUMERIC, Layout
-from streamblr.core.priors import Penalty
+from streamblr.core.penalty import Penalty
 from streamblr.errors import DataError, UsageError
 from streamblr.tables.columns import Column, Kind, matches
 from streamblr.tables.expressions import Factor
@@ -135,9 +135,20 @@ class Design:
         return as_stored and len(self.targets) == 1 and self.settings.time is None
 
     @cached_property
+    def taken_for_text(self) -> set[str]:
+        """The columns that are categories because of their type, and not because the user said so."""
+        plain = {factor.column for term in self.sparse for factor in term.categorical if not factor.categorical}
+        return {name for name in plain if name and not any(matches(c, [name]) for c in self.settings.categorical)}
+
+    @cached_property
     def clocks(self) -> set[str]:
         factors = [factor for term in self.terms for factor in term.factors] + self.targets
         return {name for factor in factors for name in factor.clocks}
+
+    @cached_property
+    def zoned(self) -> set[str]:
+        """The clocks for which a time without a zone, if taken as UTC, would tell the wrong hour."""
+        return {name for name in self.clocks if self.columns[name].zone not in (None, "UTC", "+00:00")}
 
     @cached_property
     def chunk_rows(self) -> int:

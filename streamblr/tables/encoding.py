@@ -98,10 +98,20 @@ class _Encoder:
                 if (bad := unusable(buffer[slot])) is not None:
                     self._sort_out(name, np.logical_or.reduce(bad), buffer[slot])
         for name in self.numeric.labelled:
+            if name in self.design.taken_for_text and pa.types.is_floating(self.chunk.table.schema.field(name).type):
+                self._require_no_number(name)
             codes, labels = self.labelled[name] = self._label(name, self.chunk.table.column(name))
             if None in labels:
                 self.missing[name] = codes == labels.index(None)
         return buffer
+
+    def _require_no_number(self, name: str) -> None:
+        numbers = (arrays.floats(part) for part in self.chunk.table.column(name).cast(pa.float64()).chunks)
+        if not all(np.isnan(part).all() for part in numbers):
+            raise DataError(
+                f"{self.chunk.source}: column {name!r} holds floats, and earlier data held text there. Store it "
+                f"alike everywhere or, if these numbers are levels, name it in --categorical."
+            )
 
     def _sort_out(self, name: str, bad: Mask, out: Array) -> None:
         """NaN is missing, like null. Infinity is an error."""

@@ -82,6 +82,10 @@ def _convert(value: Any, kind: Kind) -> float:
     return float(value)
 
 
+def _is_naive(moment: Any) -> bool:
+    return getattr(datetime.fromisoformat(moment) if isinstance(moment, str) else moment, "tzinfo", None) is None
+
+
 def _number(name: str, value: Any, kind: Kind = Kind.NUMBER) -> float:
     try:
         number = value if type(value) is float and kind is Kind.NUMBER else _convert(value, kind)
@@ -130,6 +134,8 @@ def _parse(design: Design, row: Row, learning: bool, weight: Any) -> Event:
             numbers[name] = [_number(name, item) for item in value]
         elif column.kind is not Kind.CATEGORY:
             numbers[name] = _number(name, _value(row, name), column.kind)
+            if name in design.zoned and _is_naive(_value(row, name)):
+                raise DataError(f"{name!r} {column.lacks_zone()}")
             if name in design.clocks:
                 numbers[name, WALL] = wall_clock(numbers[name], column.zone)
 

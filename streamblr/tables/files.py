@@ -20,6 +20,7 @@ from streamblr.tables.labels import printable
 from streamblr.tables.ledger import Partition
 
 T = TypeVar("T")
+_QUIET_SECONDS = 60.0
 _PAUSES = (0.2, 1.0, 3.0)
 _LASTING = re.compile(
     r"ACCESS_DENIED|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT|NO_SUCH_|RESOURCE_NOT_FOUND|status 40[0134]"
@@ -133,11 +134,21 @@ class File:
     modified: float = 0.0
     partition: Partition = ()
     query: str = ""
+    inode: int = 0
     held: tuple[int, pa.Buffer] | None = field(default=None, repr=False, compare=False)
 
     @property
     def remote(self) -> bool:
         return is_remote(self.path)
+
+    @property
+    def recently_changed(self) -> bool:
+        """Whether it may still be being written."""
+        return time.time() - self.modified < _QUIET_SECONDS
+
+    def peek(self, size: int) -> bytes:
+        with self.open() as stream:
+            return bytes(stream.read(size))
 
     def open(self, *, sequential: bool = False) -> pa.NativeFile:
         if self.held is not None and self.held[1].size == self.size and not self.held[0]:

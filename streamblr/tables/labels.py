@@ -5,17 +5,23 @@ import unicodedata
 from datetime import date, datetime, time
 from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 
 LONGEST_LABEL = 1_000
+_TRUTHS = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
 _NUMBER = re.compile(r"-?\d+(\.\d+)?(e[-+]\d+)?")
 
 
 def label(value: Any) -> str | None:
     """The text for a value, or None if it is missing. Raises ValueError if it cannot be a level."""
+    if isinstance(value, np.datetime64):
+        value = value.astype("M8[us]")
     if isinstance(value, np.generic):
-        value = value.item()
+        value = float(str(value)) if isinstance(value, np.float32) else value.item()
+    if isinstance(value, UUID):
+        return str(value)
     if isinstance(value, bytes):
         try:
             value = value.decode()
@@ -25,7 +31,7 @@ def label(value: Any) -> str | None:
         if len(value) > LONGEST_LABEL:
             raise ValueError(f"holds a level of more than {LONGEST_LABEL:,} characters")
         if value.isascii():
-            return value
+            return _TRUTHS.get(value, value)
         try:
             value.encode()
         except UnicodeEncodeError:

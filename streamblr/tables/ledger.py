@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
@@ -12,6 +11,10 @@ from streamblr.errors import DataError
 from streamblr.tables.tally import Tally
 
 Partition = tuple[tuple[str, str | None], ...]
+# Files that agree this far, 1 KiB, share more than a header.
+_PROBES_FOR_CERTAINTY = 3
+# So many files with one start share only a long header.
+_MOST_ALIKE = 8
 
 
 class Tail(StrEnum):
@@ -33,15 +36,26 @@ class Entry:
     partition: Partition
     rows: int
     skipped: int
-    # For text, which may grow: the offset and line after the last line end, hashes of the first 256, 512, ...
-    # bytes, and the digests of its latest shorter versions.
+    inode: int = 0  # tells a file that was moved from a copy of it
+    # For text, which may grow: the offset and line after its last line end, its length once unpacked, hashes
+    # of its first 256, 512, ... bytes, and the digests of its latest other versions.
     end: tuple[int, ...] = ()
+    length: int = 0
     tail: Tail = Tail.NONE
     probes: tuple[str, ...] = ()
     earlier: tuple[str, ...] = ()
 
-    def identities(self) -> list[tuple[str, Partition]]:
-        return [(digest, self.partition) for digest in (*self.earlier, self.digest)]
+    @property
+    def digests(self) -> tuple[str, ...]:
+        return *self.earlier, self.digest
+
+    def overlaps(self, other: Entry) -> bool:
+        """Whether both are the same content in the same partition or none, or one log at two lengths."""
+        if self.partition and other.partition and self.partition != other.partition:
+            return False
+        shared = min(len(self.probes), len(other.probes))
+        enough = shared >= (1 if self.path == other.path else _PROBES_FOR_CERTAINTY)
+        return bool({*self.digests} & {*other.digests}) or (enough and self.probes[:shared] == other.probes[:shared])
 
 
 @dataclass
@@ -68,44 +82,55 @@ class Ledger:
     journal: tuple[str, int, bool] | None = None
 
     def __post_init__(self) -> None:
-        self._by_content: dict[tuple[str, Partition], int] = {}
-        self._by_probe: dict[str, set[int]] = defaultdict(set)
+        self._by_digest: dict[str, list[int]] = defaultdict(list)
+        self._by_start: dict[str | int, list[int]] = defaultdict(list)  # text entries by probe, and by inode
         for number, entry in enumerate(self.entries):
             self._index(number, entry)
 
     def _index(self, number: int, entry: Entry) -> None:
-        for identity in entry.identities():
-            self._by_content.setdefault(identity, number)
-        if entry.probes and entry.rows:
-            self._by_probe[entry.probes[-1]].add(number)
+        for digest in entry.digests:
+            if number not in self._by_digest[digest][-_MOST_ALIKE:]:
+                self._by_digest[digest].append(number)
+        starts: list[str | int] = [*entry.probes, entry.inode] if entry.end and entry.rows else []
+        for start in filter(None, starts):
+            if len(alike := self._by_start[start]) < _MOST_ALIKE and number not in alike:
+                alike.append(number)
 
     def copy(self) -> Ledger:
         """Shares the unfinished file, which only the run that owns it changes."""
         return Ledger(list(self.entries), dict(self.paths), self.unfinished, dict(self.options), self.journal)
 
-    def holding(self, digest: str, partition: Partition) -> int | None:
-        """The number of the entry for this content."""
-        return self._by_content.get((digest, partition))
+    def holding(self, digest: str) -> list[int]:
+        """The numbers of the entries for this content."""
+        return self._by_digest.get(digest, [])
 
-    def starting_like(self, probes: Iterable[str]) -> list[int]:
-        """The text entries that a file with these probes may have grown from, the longest first."""
-        found = {number for probe in probes for number in self._by_probe.get(probe, ())}
-        return sorted(found, key=lambda number: (-self.entries[number].size, number))
+    def starting_like(self, text: Entry) -> list[int]:
+        """The text entries of which either this one or they may be the start, the longest first."""
+        starts: list[str | int] = [*text.probes, text.inode] if text.end else []
+        found = {number for start in starts for number in self._by_start.get(start, ())}
+        agreeing = [n for n in found if all(map(str.__eq__, text.probes, self.entries[n].probes))]
+        return sorted(agreeing, key=lambda number: (-self.entries[number].length, number))
+
+    def replace(self, number: int, entry: Entry) -> None:
+        self.entries[number : number + 1] = [entry]
+        self._index(number, entry)
 
     def record(self, entry: Entry, stamp: str, replacing: int | None = None) -> None:
         number = len(self.entries) if replacing is None else replacing
-        self.entries[number : number + 1] = [entry]
+        self.replace(number, entry)
         self.paths[entry.path] = stamp, number
-        self._index(number, entry)
+
+    def release(self, path: str, number: int) -> None:
+        """The entry's file has left this path, which another file may now take."""
+        if self.paths.get(path, ("", -1))[1] == number:
+            del self.paths[path]
 
     def require_disjoint(self, other: Ledger) -> None:
         if self.journal and other.journal and self.journal[0] == other.journal[0]:
             raise DataError("Both models hold rows from the same server, so merging would count them twice. Keep one.")
         for entry in other.entries:
-            shared = [n for identity in entry.identities() if (n := self._by_content.get(identity)) is not None]
-            if entry.probes and entry.path in self.paths:  # one log at two lengths
-                probes = self.entries[number := self.paths[entry.path][1]].probes
-                shared += [number] * (bool(probes) and all(a == b for a, b in zip(probes, entry.probes, strict=False)))
+            near = [number for digest in entry.digests for number in self.holding(digest)] + self.starting_like(entry)
+            shared = [number for number in near if entry.overlaps(self.entries[number])]
             if shared and entry.rows:
                 mine = self.entries[shared[0]].path
                 again = "" if mine == entry.path else f" (the other read it as {entry.path})"
@@ -117,7 +142,6 @@ class Ledger:
     def unite(self, other: Ledger) -> None:
         first = len(self.entries)
         for entry in other.entries:
-            self._index(len(self.entries), entry)
-            self.entries.append(entry)
+            self.replace(len(self.entries), entry)
         self.paths |= {path: (stamp, first + number) for path, (stamp, number) in other.paths.items()}
         self.options = other.options | self.options

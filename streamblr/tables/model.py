@@ -6,6 +6,7 @@ import math
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +26,7 @@ from streamblr.tables.design import Design
 from streamblr.tables.draws import thompson
 from streamblr.tables.events import Row
 from streamblr.tables.fits import Predictor
-from streamblr.tables.labels import by_value, label
+from streamblr.tables.groups import Group, Groups
 from streamblr.tables.ledger import Ledger
 from streamblr.tables.settings import Settings
 from streamblr.tables.state import State
@@ -94,8 +95,19 @@ class Model(Results):
             return self._state
         if row is not None:
             return self._fresh(events.design_for(self.settings, row))
-        unnamed = replace(self.settings, categorical=(), terms=(), intercept=True)
-        return State(events.design_for(unnamed if self.settings.terms is None else self.settings, {}))
+        settings = self.settings
+        if settings.terms is None:
+            settings = replace(settings, categorical=(), terms=(), intercept=True)
+        if settings.prior.by_name or self.settings.terms is None:  # it cannot be laid out without the real columns
+            with suppress(UsageError):
+                return State(events.design_for(settings, {}))
+            settings = replace(settings, prior=Prior())
+        return State(events.design_for(settings, {}))
+
+    @contextmanager
+    def _locked(self) -> Iterator[State]:
+        with self._lock:
+            yield self._current()
 
     def _fresh(self, design: Design) -> State:
         return State(design, None if self._state is None else Tally.empty(design).counting(self._state.stacked))
@@ -111,13 +123,12 @@ class Model(Results):
     def snapshot(self) -> Posterior:
         if self._by is not None:
             raise UsageError(f"This model has a posterior for each {self._by!r}. Read one from model.groups[key].")
-        return Group(self, "").snapshot()
+        return Group(self._locked, "").snapshot()
 
     @property
     def names(self) -> list[str]:
         """`intercept`, then the features in order, with `column=level` for each level of a category."""
-        with self._lock:
-            state = self._current()
+        with self._locked() as state:
             layout = state.design.layout(state.levels())
         return layout.names[layout.shown]
 
@@ -140,7 +151,7 @@ class Model(Results):
 
     @property
     def groups(self) -> Groups:
-        return Groups(self)
+        return Groups(self._locked)
 
     def update(self, row: Row, y: Any = None, weight: float | None = None) -> None:
         """Learn from one dict in O(d^2). The target is `y`, before any transform, or else is in the row.
@@ -189,8 +200,8 @@ class Model(Results):
 
     def retract(self, row: Tally) -> None:
         """Take back one row that was absorbed."""
-        with self._lock:
-            self._current().retract(row)
+        with self._locked() as state:
+            state.retract(row)
 
     def predict(self, data: Any) -> Prediction:
         """The predictive distribution for a dict, a list of dicts or a table, on the scale of the target.
@@ -292,47 +303,3 @@ class Model(Results):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint atomically. `streamblr.load` reads it."""
         seam.save(self, path)
-
-
-class Group(Results):
-    """One group of a model, as it is whenever it is read."""
-
-    def __init__(self, model: Model, key: str) -> None:
-        self._model, self.key = model, key
-
-    def snapshot(self) -> Posterior:
-        with self._model._lock:
-            return self._model._current().member(self.key).live.snapshot()
-
-    @property
-    def n_rows(self) -> int:
-        with self._model._lock:
-            return self._model._current().member(self.key).live.rows
-
-    def __repr__(self) -> str:
-        return f"<Group {self.key!r}, {self.n_rows:,} rows>"
-
-
-class Groups(Mapping[str, Group]):
-    """A model's groups by key. Keys are text, and 3, 3.0 and '3' are the same one."""
-
-    def __init__(self, model: Model) -> None:
-        self._model = model
-
-    def __getitem__(self, key: object) -> Group:
-        try:
-            text = label(key)
-        except ValueError:
-            raise KeyError(key) from None
-        with self._model._lock:
-            if text is None or text not in self._model._current():
-                raise KeyError(key)
-        return Group(self._model, text)
-
-    def __iter__(self) -> Iterator[str]:
-        with self._model._lock:
-            return iter(sorted(self._model._current().keys(), key=by_value))
-
-    def __len__(self) -> int:
-        with self._model._lock:
-            return len(self._model._current())

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamblr.core.arrays import Array, Mask, scratch
+from streamblr.errors import DataError
 from streamblr.tables import arrays, values
 from streamblr.tables.columns import Column, Kind
 from streamblr.tables.design import Design
@@ -40,6 +41,7 @@ class Numeric:
                 self.slots[name] = slice(end, end := end + (kind.width or 1))
         self.height = end
         self.labelled = [name for name in self.columns if name not in self.slots]
+        self._zoned = design.zoned & self.columns.keys()
         self._names = list(self.slots)
         self._plain = not self.computed and all(self.columns[name] == Column(Kind.NUMBER) for name in self.slots)
 
@@ -57,6 +59,9 @@ class Numeric:
     def read(self, table: pa.Table, source: str) -> tuple[Array, dict[str, Mask]]:
         """The buffer, with zeros in the computed rows, and the null rows of each column that has any."""
         rows, nulls = table.num_rows, dict[str, Mask]()
+        for name in self._zoned:
+            if pa.types.is_timestamp(kind := table.schema.field(name).type) and kind.tz is None:
+                raise DataError(f"{source}: column {name!r} {self.columns[name].lacks_zone()}")
         table = table.select(self._names)
         if self._names and table.column(0).num_chunks > 1 + rows // 2_000:
             table = table.combine_chunks()

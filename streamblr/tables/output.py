@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from streamblr.errors import DataError, UsageError
 from streamblr.tables.files import is_remote, locate, split_uri
+from streamblr.tables.values import uuids_as_text
 
 _FORMATS = {
     ".parquet": "parquet",
@@ -62,11 +63,27 @@ def replacing(output: str) -> Iterator[Any]:
             (filesystem.delete_file if filesystem else os.unlink)(temporary)
 
 
-def _plain_types(table: pa.Table) -> pa.Table:
-    """Dictionaries differ from chunk to chunk, and CSV cannot hold views."""
-    kinds = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in table.schema.types]
-    kinds = [pa.large_string() if kind == pa.string_view() else kind for kind in kinds]
-    return table if kinds == table.schema.types else table.cast(pa.schema(zip(table.schema.names, kinds, strict=True)))
+def _plain(array: pa.Array) -> pa.Array:
+    """Dictionaries differ from chunk to chunk, and CSV holds neither views nor extension types."""
+    if isinstance(array.type, pa.BaseExtensionType):
+        return _plain(uuids_as_text(array.storage))
+    if pa.types.is_dictionary(array.type):
+        return _plain(array.dictionary).take(array.indices)
+    return array.cast(pa.string()) if array.type in (pa.string_view(), pa.null()) else array
+
+
+def _conformed(table: pa.Table, schema: pa.Schema | None) -> pa.Table:
+    """The table in plain types, and in those of the first one if that loses nothing."""
+    columns = [
+        pa.chunked_array([_plain(part) for part in column.chunks or [pa.nulls(0, column.type)]])
+        for column in table.columns
+    ]
+    for i, kind in enumerate(schema.types if schema else []):
+        if (own := columns[i]).type != kind:
+            columns[i] = own.cast(kind)
+            if own.null_count < len(own) and not columns[i].cast(own.type).equals(own):
+                raise pa.ArrowInvalid(f"{table.schema.names[i]!r} is {kind} in one input and {own.type} in another")
+    return pa.Table.from_arrays(columns, table.schema.names)
 
 
 def _writer(stream: Any, schema: pa.Schema, form: str) -> Any:
@@ -90,9 +107,7 @@ def write_tables(tables: Iterable[pa.Table], output: str) -> None:
     with replacing(output) as stream:
         try:
             for table in tables:
-                table = _plain_types(table)
-                if schema is not None and table.schema != schema:
-                    table = table.cast(schema)
+                table = _conformed(table, schema)
                 schema = table.schema
                 if form in ("csv", "tsv"):
                     from streamblr.tables.text.output import spreadsheet_safe

@@ -12,6 +12,7 @@ from streamblr.errors import UsageError
 from streamblr.tables import arrays, frames, scan
 from streamblr.tables.encoding import Chunk
 from streamblr.tables.model import Model
+from streamblr.tables.readers.opening import text_options
 from streamblr.tables.sources import Source
 
 _RESULTS = ("prediction", "se", "lower", "upper")
@@ -37,7 +38,7 @@ def prediction_tables(
 
     empty = table_of([pa.nulls(0, pa.string()) for _ in keep], np.empty((4, len(targets), 0)))
     wanted = dict.fromkeys(keep) | predictor.design.inputs
-    units = scan.units(sources, wanted, predictor.chunk_rows, scan.text_options(model.ledger.options, text))
+    units = scan.units(sources, wanted, predictor.chunk_rows, text_options(model.ledger.options, text))
     tables = scan.scan(predict, units, threads)
     yield next(tables, empty)
     yield from tables

@@ -6,12 +6,10 @@ from typing import Any, TypeVar
 
 from streamblr.core.threads import thread_map
 from streamblr.tables.encoding import Chunk
-from streamblr.tables.readers.opening import open_table, text_options
+from streamblr.tables.readers.opening import open_table
 from streamblr.tables.readers.parquet import IsCheckpoint
 from streamblr.tables.readers.table import Unit, Wanted
 from streamblr.tables.sources import Source
-
-__all__ = ["scan", "text_options", "units"]
 
 T = TypeVar("T")
 # A unit's results are held together, so the chunks of a longer one are handed out one by one.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import glob
+import io
 import os
 import re
 import stat
@@ -32,8 +33,11 @@ from streamblr.tables.ledger import Partition
 Source = Any
 
 _DATA = re.compile(r"(?i)\.(parquet|parq|pq|arrows?|feather|ipc|(csv|tsv|jsonl|ndjson)(\.(gz|bz2|zst|lz4|xz))?)$")
-_NEVER = re.compile(r"(?i)(\.(blr(\W.*)?|tmp|temp|part|partial|crdownload|crc|lock|bak|md|txt|rst|py|html?)|~)$")
-_OURS = re.compile(r"\.blr(\.journal.*)?$")
+_UNFINISHED = re.compile(r"(?i)(\.(tmp|temp|part|partial|crdownload|lock|bak)|~)$")
+# Never tables, even when named: a shell expands data/* to these too.
+_BESIDE_DATA = re.compile(
+    r"(?i)(\.(blr|blr\.journal(-\w+)?|crc|md|rst|py|html?)|[/\\](_SUCCESS|(README|LICEN[CS]E|NOTES)(\.txt)?))$"
+)
 _MAGIC = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 _MANAGED = {
     "Delta": r"(^|/)_delta_log(/|$)",
@@ -68,7 +72,7 @@ def _refuse_managed(root: str, relative: str) -> None:
 
 
 def _local(path: str, status: os.stat_result) -> File:
-    return File(path, status.st_size, stamp_of(status), status.st_mtime, partition_of(path))
+    return File(path, status.st_size, stamp_of(status), status.st_mtime, partition_of(path), inode=status.st_ino)
 
 
 def _walk(folder: str, root: str, visited: set[tuple[int, int]]) -> Iterator[File]:
@@ -115,14 +119,15 @@ class Found:
 class _Finder:
     def __init__(self, known: Container[str], ignored: Container[str], may_be_empty: bool) -> None:
         self.found, self.known, self.ignored, self.may_be_empty = Found(), known, ignored, may_be_empty
+        self._checked: set[str] = set()
 
     def _is_data(self, file: File) -> bool:
-        if file.path in self.ignored or _NEVER.search(file.path):
+        if file.path in self.ignored or _UNFINISHED.search(file.path) or _BESIDE_DATA.search(file.path):
             return False
         if file.path in self.known or _DATA.search(file.path):
             return True
-        with reading(file.path), file.open() as stream:  # Hive and Athena write tables without a suffix
-            if stream.read(8).startswith(_MAGIC):
+        with reading(file.path):
+            if file.peek(8).startswith(_MAGIC):  # Hive and Athena write tables without a suffix
                 return True
         self.found.passed_over.append(file.path)
         return False
@@ -136,37 +141,50 @@ class _Finder:
             )
         return data
 
+    def _refuse_managed_around(self, folder: str) -> None:
+        """For a part of a table: its folder, and those above it through its partitions."""
+        while folder not in self._checked:
+            self._checked.add(folder)
+            for pattern in "_delta_log", ".hoodie", "metadata/*.json*":
+                for marker in glob.glob(pattern, root_dir=folder):
+                    _refuse_managed(folder, marker)
+            if "=" in os.path.basename(folder) or os.path.basename(folder) == "data":
+                folder = os.path.dirname(folder)
+
+    def _add_glob(self, name: str) -> None:
+        pattern, files, visited = os.path.expanduser(name), list[File](), set[tuple[int, int]]()
+        base = os.path.dirname(re.split(r"[*?[]", pattern)[0]) or "."
+        for match in glob.glob(pattern, recursive=True):
+            if not any(map(_hidden, os.path.relpath(match, base).split(os.sep))):
+                self._refuse_managed_around(os.path.dirname(path := os.path.abspath(match)))
+                with reading(path):
+                    files += _walk(path, path, visited) if os.path.isdir(path) else [_local(path, os.stat(path))]
+        if not files and not self.may_be_empty:
+            raise DataError(f"No file matches {name}. Check the pattern.")
+        suffix = os.path.splitext(name)[1]  # a pattern such as *.txt asks for those files
+        asked = suffix not in ("", ".blr") and not glob.has_magic(suffix)
+        self.found.sources += self._add_all(name, list(set(files)), lambda file: asked and file.path.endswith(suffix))
+
     def add_local(self, name: str) -> None:
         path = os.path.abspath(os.path.expanduser(name))
+        if not name:
+            raise UsageError("A source is empty, perhaps from a variable that is not set. For this folder, write '.'.")
         if not os.path.exists(path):
             if not glob.has_magic(name):
                 raise DataError(f"{name} does not exist. Check the path.")
-            files, visited = list[File](), set[tuple[int, int]]()
-            base = os.path.dirname(re.split(r"[*?[]", os.path.expanduser(name))[0])
-            for marker in glob.glob("_delta_log", root_dir=base or None) + glob.glob(
-                "metadata/*.json", root_dir=base or None
-            ):
-                _refuse_managed(base or name, marker)
-            for match in glob.glob(os.path.expanduser(name), recursive=True):
-                if any(map(_hidden, os.path.relpath(match, base or ".").split(os.sep))):
-                    continue
-                with reading(match := os.path.abspath(match)):
-                    files += _walk(match, match, visited) if os.path.isdir(match) else [_local(match, os.stat(match))]
-            if not files and not self.may_be_empty:
-                raise DataError(f"No file matches {name}. Check the pattern.")
-            suffix = os.path.splitext(name)[1]  # a pattern such as *.txt asks for those files
-            asked = suffix not in ("", ".blr") and not glob.has_magic(suffix)
-            self.found.sources += self._add_all(name, list(set(files)), lambda f: asked and f.path.endswith(suffix))
-            return
+            return self._add_glob(name)
         with reading(name):
             status = os.stat(path)
             if stat.S_ISDIR(status.st_mode):
+                self._refuse_managed_around(path)
                 self.found.sources += self._add_all(name, list(_walk(path, name, set())))
-            elif stat.S_ISREG(status.st_mode):
-                if path not in self.ignored and not _OURS.search(path):  # a shell expands data/* to these too
-                    self.found.sources.append(_local(path, status))
-            else:
+            elif not stat.S_ISREG(status.st_mode):
                 self.found.sources.append(Pipe(name, open(path, "rb")))  # noqa: SIM115
+            elif path in self.ignored or _BESIDE_DATA.search(path):
+                self.found.passed_over.append(path)
+            else:
+                self._refuse_managed_around(os.path.dirname(path))
+                self.found.sources.append(_local(path, status))
 
     def add_remote(self, name: str) -> None:
         from pyarrow import fs
@@ -214,9 +232,11 @@ def discover(
         elif not isinstance(source, str | os.PathLike):
             raise UsageError(f"A source is a path, a URI, '-' or a table, not {source!r:.60}.")
         elif (name := os.fsdecode(source).removeprefix("file://")) == "-":
-            finder.found.sources.append(Pipe("standard input", sys.stdin.buffer))
+            finder.found.sources.append(Pipe("standard input", sys.stdin.buffer if sys.stdin else io.BytesIO()))
         elif is_remote(name):
             finder.add_remote(name)
         else:
             finder.add_local(name)
+    if not finder.found.sources and not may_be_empty:
+        raise UsageError("There is no table to read. Name a data file, a folder, a glob, a URI or '-'.")
     return finder.found

@@ -188,12 +188,16 @@ class State:
         if not other.rows:
             other, theirs = State(mine, Tally.empty(mine).counting(other.stacked)), mine
         for name, column in mine.columns.items():
+            if name in mine.zoned | theirs.zoned and column.zone != theirs.columns[name].zone:
+                raise UsageError(f"Cannot merge models that tell the hours of {name!r} in different time zones.")
             if (column.kind, column.width) != (theirs.columns[name].kind, theirs.columns[name].width):
                 raise UsageError(
                     f"Cannot merge models in which {name!r} is a {column.kind} and a {theirs.columns[name].kind}."
                 )
         places = {tuple(factor.source for factor in term.factors): i for i, term in enumerate(theirs.terms)}
         order = [places[tuple(factor.source for factor in term.factors)] for term in mine.terms]
+        if order != sorted(order) and any(isinstance(v, list) for v in mine.settings.prior.arguments().values()):
+            raise UsageError("Cannot merge models whose priors are vectors over features in different orders.")
         state = self.copy()
         for tally in other._tallies():
             if order != sorted(order):

@@ -1,5 +1,8 @@
 """Arrow columns as float64 values or as level codes. Times are seconds since 1970 UTC, durations seconds."""
 
+import re
+import uuid
+
 import numpy as np
 import pyarrow as pa
 from pyarrow import types
@@ -16,6 +19,7 @@ _PLAIN = {
     pa.from_numpy_dtype(dtype): np.dtype(dtype)
     for dtype in ("f8", "f4", "f2", "i8", "i4", "i2", "i1", "u8", "u4", "u2", "u1")
 }
+_UUID = pa.binary(16)
 _TEXT = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())
 
 
@@ -38,7 +42,7 @@ def column_of(kind: pa.DataType) -> Column | None:
         return Column(Kind.TIME, zone=getattr(kind, "tz", None))
     if types.is_duration(kind) or types.is_time(kind):
         return Column(Kind.DURATION)
-    if kind in _TEXT or types.is_dictionary(kind) or types.is_fixed_size_binary(kind):
+    if kind in _TEXT or types.is_dictionary(kind) or kind == _UUID:
         return Column(Kind.CATEGORY)
     if types.is_fixed_size_list(kind) and kind.list_size and column_of(kind.value_type) == Column(Kind.NUMBER):
         return Column(Kind.NUMBER, kind.list_size)
@@ -112,12 +116,27 @@ def fill(array: pa.Array, column: Column, out: Array) -> Mask | None:
 
 def wall_clock(seconds: Array, zone: str | None) -> Array:
     """Seconds since 1970 as a clock in `zone` shows them."""
-    if zone in (None, "UTC"):
+    if zone is None or zone == "UTC":
         return seconds
+    if offset := re.fullmatch(r"([-+])(\d\d):(\d\d)", zone):
+        return seconds + int(f"{offset[1]}1") * (3600 * int(offset[2]) + 60 * int(offset[3]))
     import pyarrow.compute as pc
 
     stamps = arrays.from_numpy(np.floor(np.ravel(seconds)).astype(np.int64), pa.timestamp("s", zone))
     return arrays.view(pc.local_timestamp(stamps), np.int64).astype(float).reshape(np.shape(seconds))
+
+
+def _hashable(kind: pa.DataType) -> pa.DataType:
+    if types.is_decimal(kind) and kind.bit_width < 128:
+        return pa.decimal128(kind.precision, kind.scale)
+    return pa.float64() if types.is_float16(kind) else kind
+
+
+def uuids_as_text(array: pa.Array) -> pa.Array:
+    """Any other array stays as it is."""
+    if array.type != _UUID:
+        return array
+    return arrays.strings([value and str(uuid.UUID(bytes=value)) for value in array.to_pylist()])
 
 
 class Coded:
@@ -131,7 +150,7 @@ class Coded:
         if (found := column_of(column.type)) and found.width:
             raise Unfit("holds lists, which cannot be levels. Leave it out of --categorical and --by.")
         if not types.is_dictionary(column.type):
-            column = (column.cast(pa.float64()) if types.is_float16(column.type) else column).dictionary_encode()
+            column = column.cast(_hashable(column.type)).dictionary_encode()
         chunks = [chunk for chunk in column.chunks if len(chunk)]
         if any(not chunk.dictionary.equals(chunks[0].dictionary) for chunk in chunks[1:]):
             text = column.type.value_type in _TEXT
@@ -162,7 +181,7 @@ class Coded:
             # Through text, a float32 0.1 is 0.1 and not 0.10000000149.
             values = values.cast(pa.string()).cast(pa.float64()) if types.is_float32(values.type) else values
             try:
-                labels = [label(value) for value in values.to_pylist()]
+                labels = [label(value) for value in uuids_as_text(values).to_pylist()]
             except (ValueError, OverflowError) as error:
                 raise Unfit(f"{error}. Leave it out of --features, or correct it.") from None
         return labels + [None] * (len(codes) - len(present))

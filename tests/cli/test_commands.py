@@ -3,6 +3,7 @@ import io
 import json
 import os
 import pty
+import shlex
 import subprocess
 import sys
 
@@ -117,6 +118,24 @@ def test_predict_keeps_every_row_in_order(here):
     assert out.column_names == ["id", "city", "prediction", "se", "lower", "upper"]
     assert (out["id"].to_pylist(), out["lower"].null_count) == (list(frame.id), 1)
     close([out[name] for name in out.column_names[2:]], [expected.mean, expected.se, *expected.interval(0.8)])
+
+
+def test_kept_columns_keep_their_values_or_are_refused(here):
+    rows = pa.table(houses(1))
+    write(
+        here / "new/a.parquet",
+        rows.append_column("id", pa.array([bytes(16)], pa.uuid())).append_column("n", pa.array([1], "f4")),
+    )
+    write(here / "new/b.parquet", rows.append_column("id", pa.nulls(1)).append_column("n", [[16777217.0]]))
+    assert '"00000000-0000-0000-0000-000000000000",' in run("predict", "m.blr", "new", "--keep", "id").stdout
+    assert "'n' is float in one input and double" in run("predict", "m.blr", "new", "--keep", "n", code=1).stderr
+
+
+@pytest.mark.parametrize(("redirection", "code"), [(">&-", 0), ("2>&-", 0), (">/dev/full", 1), ("- <&-", 1)])
+def test_closed_and_full_streams_give_no_traceback(here, redirection, code):
+    command = f"{shlex.join(COMMAND)} predict m.blr houses.parquet {redirection}"
+    result = subprocess.run(command, shell=True, capture_output=True, text=True)
+    assert (result.returncode, "Traceback" in result.stderr) == (code, False)
 
 
 def test_csv_output_is_safe_in_a_spreadsheet(here):

@@ -51,6 +51,19 @@ def test_intervals_cover(r2, features):
     assert 0.93 <= np.mean(observations) <= 0.97
 
 
+def test_intervals_cover_a_signal_in_the_weakest_direction():
+    random, covered = np.random.default_rng(0), []
+    for _ in range(1500):
+        X = np.sqrt(0.05) * random.normal(size=(20, 2)) + np.sqrt(0.95) * random.normal(size=(20, 1))
+        p = by_chunks(SequentialPosterior(2), X, X @ [2, -2] + random.normal(size=20))
+        covered.append(np.abs(p.mean[1:] - [2, -2]) <= stats.t.ppf(0.975, p.dof) * p.se[1:])
+    assert np.mean(covered) > 0.92
+
+
+def test_learned_noise_does_not_collapse_on_one_row():
+    assert by_rows(SequentialPosterior(1, prior_precision=1), [[1.0]], [0.5]).predict([1.0]).se > 0.3
+
+
 def test_the_optimum_is_bayesian_ridge_where_the_models_coincide():
     X, y = regression(60, 6, noise=1.0)
     X /= np.sqrt((X**2).mean(axis=0))
@@ -68,9 +81,9 @@ def test_ard_is_a_maximum_of_the_evidence_and_shrinks_idle_columns(noise):
     X = np.column_stack([X, np.random.default_rng(4).normal(size=(150, 5))])
     shared, p = (by_chunks(SequentialPosterior(8, ard=ard, **noise), X, y) for ard in (False, True))
     assert p.log_evidence > shared.log_evidence
-    assert np.linalg.norm(p.mean[4:]) < 0.8 * np.linalg.norm(shared.mean[4:])
+    assert np.linalg.norm(p.mean[4:]) < 0.9 * np.linalg.norm(shared.mean[4:])
     for j in range(8):
-        for change in (0.9, 1.1) if p.strengths[1 + j] < 1e4 else (0.9,):
+        for change in (0.9, 1.1) if p.strengths[1 + j] < 100 else (0.9,):
             ridge = p.strengths[1:] * np.where(np.arange(8) == j, change, 1)
             assert by_chunks(SequentialPosterior(8, ridge=ridge, **noise), X, y).log_evidence < p.log_evidence
 
@@ -132,7 +145,7 @@ def test_reading_changes_no_later_result(prior):
     assert quiet.predict(X[0]) == watched.predict(X[0])
 
 
-def test_tunings_grow_with_the_logarithm_of_the_rows():
+def test_the_prior_is_tuned_on_a_schedule():
     X, y = regression(20_000, 2)
     p, seen = SequentialPosterior(2), set()
     for i in range(len(X)):

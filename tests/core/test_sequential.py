@@ -187,6 +187,8 @@ def test_contradictory_or_invalid_arguments_are_refused(arguments):
         lambda p: p.update_batch([[1, 2], [3, np.inf]], [1, 2]),
         lambda p: p.update_batch(np.ones((3, 2)), [1, 2]),
         lambda p: p.update_batch(np.ones((2, 2)), [1, 2], [1, -1]),
+        lambda p: p.update_batch(np.ones((2, 2), "M8[ns]"), [1, 2]),
+        lambda p: p.update_batch(np.ma.masked_equal([[1, 2], [3, 4]], 3), [1, 2]),
         lambda p: p.predict([1, np.nan]),
         lambda p: p.predict(np.ones(3)),
         lambda p: p.predict([[1, np.nan]]),

@@ -3,6 +3,7 @@
 import gzip
 import os
 import shutil
+import threading
 import time
 
 import numpy as np
@@ -14,6 +15,7 @@ from support import STATED, assert_identical, assert_same, fitted, houses, numbe
 
 import streamblr
 from streamblr import DataError, UsageError
+from streamblr.checks.verify import verify
 from streamblr.tables.files import File
 
 
@@ -156,6 +158,85 @@ def test_a_log_that_grew_and_was_renamed_counts_only_its_new_rows(folder, compre
     (folder / f"log.1.{suffix}").write_bytes(first + rest)
     (folder / f"old-backup.{suffix}").write_bytes(first)
     assert_same(fit(folder), fitted(frame))
+
+
+def rows(first, last, header=True):
+    return "x,y\n" * header + "".join(f"{i},{2 * i + np.sin(i):.6f}\n" for i in range(first, last))
+
+
+def append(path, text):
+    with path.open("a") as file:
+        file.write(text)
+
+
+def test_a_field_that_is_visibly_cut_waits_even_at_first_sight(folder):
+    (folder / "log.csv").write_text(rows(0, 100) + "100,19")
+    assert fit(folder).n_rows == 100
+    (folder / "typed.csv").write_text(rows(200, 300).strip())
+    assert fit(folder).n_rows == 200
+
+
+@pytest.mark.parametrize("rotated", ["2024.csv", "log1.csv"])
+@pytest.mark.parametrize("size", [5, 100])
+def test_logs_may_be_rotated_and_compressed(folder, rotated, size):
+    log, old = folder / "log.csv", folder / rotated
+    log.write_text(rows(0, size))
+    fit(folder)
+    append(log, rows(size, 200, header=False))
+    log.rename(old)
+    log.write_text(rows(200, 300))
+    assert fit(folder).n_rows == 300
+    (packed := old.with_suffix(".csv.gz")).write_bytes(gzip.compress(old.read_bytes()))
+    old.unlink()
+    model = fit(folder)
+    assert (model.n_rows, verify(model, folder).ok) == (300, True)
+    fit(folder, restart=True)
+    old.write_bytes(gzip.decompress(packed.read_bytes()))
+    packed.unlink()
+    assert fit(folder).n_rows == 300
+
+
+def test_a_copy_does_not_excuse_a_change_to_the_original(folder):
+    (folder / "a.csv").write_text(rows(0, 100))
+    fit(folder)
+    shutil.copy2(folder / "a.csv", folder / "0-backup.csv")
+    (folder / ".edited").write_text(rows(1, 100))
+    (folder / ".edited").replace(folder / "a.csv")
+    with pytest.raises(DataError, match="has changed"):
+        fit(folder)
+
+
+def test_a_backup_of_a_log_never_counts_twice(folder):
+    (folder / "log.csv").write_text(rows(0, 200))
+    (folder / "log_backup.csv").write_text(rows(0, 100))
+    model = fit(folder)
+    assert (model.n_rows, verify(model, folder).ok) == (200, True)
+    with pytest.raises(DataError, match="count them twice"):
+        streamblr.fit(folder / "log.csv", target="y").merge(streamblr.fit(folder / "log_backup.csv", target="y"))
+
+
+def test_moves_are_known_out_of_a_partition_and_under_count_duplicates(folder):
+    for name in "day=1/a.parquet", "day=1/twin.parquet":
+        write(folder / name, numbers(10))
+    assert fit(folder, features=["x0"], count_duplicates=True).n_rows == 20
+    (folder / "day=1").rename(folder / "archive")
+    assert fit(folder, count_duplicates=True).n_rows == 20
+
+
+def test_a_long_addition_to_a_log_resumes_midway(folder):
+    (folder / "log.csv").write_text(rows(0, 100))
+    fit(folder)
+    append(folder / "log.csv", rows(100, 400_000, header=False))
+    stop = threading.Event()
+    assert fit(folder, stop=stop, on_progress=lambda rows, *_: rows and stop.set()).ledger.unfinished.tally.rows
+    assert_same(fit(folder), streamblr.fit(folder, target="y"), rtol=1e-6)
+
+
+def test_a_giant_row_group_resumes_midway(folder):
+    write(folder / "a.parquet", numbers(4_100_000, features=1), row_group_size=5_000_000, use_dictionary=False)
+    stop = threading.Event()
+    assert fit(folder, stop=stop, on_progress=lambda rows, *_: rows > 10**6 and stop.set()).ledger.unfinished.tally.rows
+    assert_identical(fit(folder, threads=1), streamblr.fit(folder, target="y"))
 
 
 def test_mostly_missing_rows_stop_the_run_and_leave_no_checkpoint(folder):

@@ -180,7 +180,7 @@ def test_thin_models(frame, page, tmp_path, rows, options, text):
 
 
 def test_a_refused_report_changes_no_file(frame, tmp_path):
-    frame.to_csv(source := tmp_path / "rows.html", index=False)
+    frame.to_csv(source := tmp_path / "rows.csv", index=False)
     fitted(frame, "y").save(checkpoint := tmp_path / "m.blr")
     Model("y").save(tmp_path / "empty.blr")
     (tmp_path / "link.html").symlink_to(checkpoint)
@@ -190,7 +190,7 @@ def test_a_refused_report_changes_no_file(frame, tmp_path):
     for model, sources, output, message in [
         ("m.blr", [], "m.blr", "also an input"),
         ("m.blr", [], "link.html", "also an input"),
-        ("m.blr", [str(source)], "rows.html", "also an input"),
+        ("m.blr", [str(source)], "rows.csv", "also an input"),
         ("m.blr", [], "rows.parquet", "must end in .html"),
         ("m.blr", [], "nowhere/r.html", "Cannot write"),
         ("m.blr", [lacking], "old.html", "'a'"),

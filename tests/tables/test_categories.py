@@ -1,3 +1,5 @@
+from uuid import UUID
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -112,6 +114,37 @@ def test_an_unseen_level_gets_the_prior(prior):
     assert len(model.names) == 6
 
 
+def test_a_late_level_is_not_held_to_the_pooling_of_the_others():
+    random = np.random.default_rng(0)
+    model = fitted(pd.DataFrame({"c": "A", "y": random.normal(size=20_000)}))
+    for _ in range(20):
+        model.update({"c": "B"}, 10 + random.normal())
+    assert model.predict({"c": "B"}).mean == pytest.approx(10, abs=0.7)
+
+
+@pytest.mark.parametrize("offset", [0, 2000, 1.7e9])
+def test_slopes_by_level_survive_an_offset(offset):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": random.normal(size=900), "a": random.choice(list("pqr"), 900)})
+    frame["y"] = frame.x * frame.a.map({"p": -1, "q": 0, "r": 1}) + 0.1 * random.normal(size=900)
+    assert fitted(frame.assign(x=frame.x + offset), None, formula="y ~ x * a").noise_sd == pytest.approx(0.1, rel=0.1)
+
+
+def test_redundant_categories_and_ids_are_tuned_sensibly():
+    assert np.isfinite(fitted(pd.DataFrame({"x": [6, 2, 4, 4], "c": list("aabb"), "y": [7, 3, 8, 8]})).cov).all()
+    for seed in range(40):
+        frame = houses(300, seed)
+        assert fitted(frame.assign(twin=frame.city), "price").noise_sd == pytest.approx(1, rel=0.2)
+    frame = frame.assign(id=frame.index.astype(str), y=5 * frame.w + 0.01 * np.sin(frame.area))
+    assert fitted(frame, "y", ["w", "id"]).mean[1] == pytest.approx(5, abs=0.003)
+
+
+def test_floats_never_become_levels_unasked():
+    model = fitted(pa.table({"c": ["1.5", "oops"], "y": [1, 2]}))
+    with pytest.raises(DataError, match="holds floats, and earlier data held text"):
+        model.update_table(pa.table({"c": [1.5], "y": [1]}))
+
+
 def test_the_same_value_is_the_same_level_in_any_type():
     y = np.arange(4.0)
     columns = [pa.array([1, 2, 1, 2]), pa.array([1.0, 2.0, 1.0, 2.0]), pa.array(["1", "2", "1", "2"], pa.string_view())]
@@ -121,6 +154,14 @@ def test_the_same_value_is_the_same_level_in_any_type():
         model.update_table(pa.table({"k": column, "y": y}))
     model.update({"k": np.int8(2)}, 1.0)
     assert model.names == ["intercept", "k=1", "k=2"]
+    for stored, sent in (
+        (pa.array([0.1], "f4"), np.float32(0.1)),
+        ([True], "TRUE"),
+        (pa.array([UUID(int=5).bytes], pa.uuid()), UUID(int=5)),
+    ):
+        model = fitted(pa.table({"k": stored, "y": [1]}), categorical="k")
+        model.update({"k": sent}, 2)
+        assert len(model.names) == 2
     accents = fitted(pa.table({"k": ["é", "e\u0301", None, "only in a skipped row"], "y": [1, 2, 3, None]}))
     assert accents.names == ["intercept", "k=é"]
 

@@ -93,10 +93,10 @@ def test_pandas_polars_duckdb_and_permuted_columns_agree():
     frame = houses()
     expected = fitted(pa.table(frame), "price")
     assert expected.settings.options()["features"] == ["area", "city", "floor", "w"]
-    for data in frame.set_index(frame.index * 7 % 401), pl.from_pandas(frame), duckdb.from_df(frame):
-        assert_same(fitted(data, "price"), expected)
-        assert_same(streamblr.fit(data, target="price"), expected)
-        close(expected.predict(data).se, expected.predict(frame).se)
+    for convert in lambda f: f.set_index(f.index * 7 % 401), pl.from_pandas, duckdb.from_df:
+        assert_same(fitted(convert(frame), "price"), expected)
+        assert_same(streamblr.fit(convert(frame), target="price"), expected)
+        close(expected.predict(convert(frame)).se, expected.predict(frame).se)
     model = fitted(frame[:100], "price")
     model.update_table(frame[100:].iloc[:, ::-1].rename(columns=str.upper))
     assert_same(model, expected)
@@ -150,9 +150,12 @@ def test_events_take_times_in_any_spelling():
     frame = pd.DataFrame({"at": moments, "wait": pd.to_timedelta(np.arange(50) ** 2, "s"), "y": np.sin(np.arange(50))})
     model = Model(formula="y ~ at + wait + hour(at)", ridge=0)
     for i, (at, wait, y) in enumerate(frame.itertuples(index=False)):
-        spellings = [at.to_pydatetime(), at.isoformat(), at.tz_convert("UTC"), at.to_datetime64()]
+        spellings = [at.to_pydatetime(), at.isoformat(), at.tz_convert("UTC"), at.tz_convert("Asia/Tokyo")]
         model.update({"at": spellings[i % 4], "wait": wait if i % 2 == 0 else wait.total_seconds()}, y)
     assert_same(model, fitted(frame, None, formula="y ~ at + wait + hour(at)", ridge=0), rtol=1e-7)
+    for naive in {"at": "2024-04-01 09:00", "wait": 1}, frame.assign(at=frame["at"].dt.tz_localize(None)):
+        with pytest.raises(DataError, match="no time zone"):
+            model.predict(naive)
 
 
 GOOD = {"area": 70.0, "city": "Molde", "floor": 2, "price": 30.0}

@@ -83,7 +83,7 @@ def test_folders_and_globs_pass_over_what_is_not_data(tmp_path, caplog):
 
 
 @pytest.mark.parametrize("marker", ["_delta_log/0.json", "metadata/v1.metadata.json"])
-@pytest.mark.parametrize("source", ["", "/**/*.parquet"])
+@pytest.mark.parametrize("source", ["", "/**/*.parquet", "/data/a.parquet"])
 def test_managed_tables_are_refused_with_a_hint(tmp_path, marker, source):
     write(tmp_path / "data/a.parquet", numbers(10))
     (tmp_path / marker).parent.mkdir()
@@ -108,7 +108,8 @@ def test_a_column_that_is_empty_in_the_first_file_takes_its_kind_from_a_later_on
     (tmp_path / "0.csv").write_text("area,city,price\n")
     streamblr.fit(tmp_path, target="price", checkpoint=tmp_path / "m.blr")
     (tmp_path / "1.csv").write_text("area,city,price\n1,,2\n")
-    houses().to_csv(tmp_path / "2.csv")
+    write(tmp_path / "1.parquet", {"area": pa.nulls(1, pa.string()), "city": pa.nulls(1, pa.float64()), "price": [1]})
+    houses().to_csv(tmp_path / "2.blr.csv")
     model = streamblr.fit(tmp_path, checkpoint=tmp_path / "m.blr")
     assert_same(model, fitted(houses(), "price", ["area", "city"]))
 

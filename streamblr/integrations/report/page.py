@@ -18,7 +18,7 @@ from streamblr.integrations.report.markup import box, document, facts, figure, f
 from streamblr.integrations.report.provenance import provenance
 from streamblr.tables.coefficients import number
 from streamblr.tables.output import replacing, require_apart
-from streamblr.tables.scan import text_options
+from streamblr.tables.readers.opening import text_options
 from streamblr.tables.sources import discover
 
 # What keeps the page small and quick for any model. It says so wherever it leaves something out.

@@ -23,7 +23,8 @@ from streamblr.integrations.service.bodies import Limits, Refusal, read, refusal
 from streamblr.integrations.service.metrics import CONTENT_TYPE, Metrics
 from streamblr.integrations.service.store import Store
 from streamblr.tables.coefficients import jsonable
-from streamblr.tables.model import Group, Model
+from streamblr.tables.groups import Group
+from streamblr.tables.model import Model
 
 log = logging.getLogger("streamblr")
 

@@ -44,11 +44,7 @@ def open_table(source: Source, options: Mapping[str, str], hints: Sequence[str])
     if not isinstance(source, File | Pipe):
         return Batches.of(source)
     with reading(source.path):
-        if isinstance(source, Pipe):
-            magic = source.peek(8)
-        else:
-            with source.open() as stream:
-                magic = stream.read(8)
+        magic = source.peek(8)
         if magic.startswith((b"PAR1", b"ARROW1")):
             file = _spooled(source) if isinstance(source, Pipe) else source
             return Parquet(file, source.path) if magic.startswith(b"PAR1") else Batches.ipc_file(file, source.path)
@@ -65,7 +61,7 @@ def open_table(source: Source, options: Mapping[str, str], hints: Sequence[str])
         from streamblr.tables.readers.textual import Text
         from streamblr.tables.text import TextOptions
 
-        return Text(source, magic, TextOptions(**options), hints)
+        return Text(source, TextOptions(**options), hints)
 
 
 def first_design(

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from streamblr.errors import DataError
-from streamblr.tables.columns import Kind
+from streamblr.tables.columns import Column, Kind
 from streamblr.tables.files import File
 from streamblr.tables.readers.table import Cursor, Locate, Selection, TypedTable, Unit, Wanted, held, rows_from
 
@@ -92,6 +92,19 @@ class Parquet(TypedTable):
         self.random_access = all(self._footer.row_group(i).num_rows <= _GIANT_ROWS for i in groups)
         if CHECKPOINT_KEY in self._metadata:
             raise IsCheckpoint(f"{self.name} is a streamblr checkpoint, not data.")
+
+    def _describe(self, names: list[str]) -> dict[str, Column | None]:
+        """Writers pick any type for a column without a value, so that type says nothing."""
+        footer = self._footer
+        groups = [footer.row_group(i) for i in range(footer.num_row_groups)]
+        leaves = {footer.schema.column(i).path: i for i in range(footer.num_columns)}
+
+        def is_empty(leaf: int) -> bool:
+            counts = ((group.column(leaf).statistics, group.num_rows) for group in groups)
+            return all(found and found.has_null_count and found.null_count == rows for found, rows in counts)
+
+        described = super()._describe(names).items()
+        return {name: None if name in leaves and is_empty(leaves[name]) else column for name, column in described}
 
     def _start(self, group: int) -> int:
         if group == self._footer.num_row_groups or not self._footer.num_columns:

@@ -84,6 +84,7 @@ class Table(ABC):
 
     grows = False  # whether rows can be appended to a file of this format
     plain = False  # whether a cursor's offset is an offset in the file
+    stop: int | None = None  # the offset at which text is taken to end
     rows = 0  # where that is known without reading them
     random_access = False  # whether a unit holds no rows, and can be sent to another machine
 

@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-import lzma
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import groupby, islice
 from operator import attrgetter
-from typing import Any
 
 import pyarrow as pa
 
 from streamblr.tables.columns import Column
+from streamblr.tables.compression import codec_of, unpacked
 from streamblr.tables.files import File, Pipe
 from streamblr.tables.ledger import Tail
 from streamblr.tables.readers.table import Cursor, Locate, Selection, Table, Unit, Wanted
 from streamblr.tables.text import Piece, Position, TextOptions, TextTable
 
-_CODECS = {b"\x1f\x8b": "gzip", b"(\xb5/\xfd": "zstd", b"\x04\x22\x4d\x18": "lz4", b"\xfd7zXZ": "xz"}
-_CODECS |= {b"BZh%d1AY" % level: "bz2" for level in range(1, 10)}
-
-
 # A model that asks for longer chunks than this pays for each one, so its units join several pieces.
 _LONG_CHUNK = 64_000
 _MOST_PIECES = 16
+_UTF8 = ("utf-8", "utf8")
 
 
 def _parsed(pieces: list[Piece], _: File | None) -> Iterator[tuple[pa.Table, Locate]]:
@@ -41,18 +37,12 @@ def _parsed(pieces: list[Piece], _: File | None) -> Iterator[tuple[pa.Table, Loc
 class Text(Table):
     grows = True
 
-    def __init__(self, source: File | Pipe, magic: bytes, options: TextOptions, hints: Sequence[str]) -> None:
-        codec = next((codec for start, codec in _CODECS.items() if magic.startswith(start)), None)
-
-        def open_stream() -> Any:
-            raw: Any = source if isinstance(source, Pipe) else source.open(sequential=True)
-            if isinstance(source, File) and not self.plain:  # the bytes that were stamped, and no later ones
-                raw = raw.get_stream(0, source.size)
-            return raw if codec is None else lzma.open(raw) if codec == "xz" else pa.CompressedInputStream(raw, codec)
-
-        # Where offsets in the text are offsets in the file, reading ends at the size that was stamped.
-        self.plain = isinstance(source, File) and codec is None and options.encoding.lower() in ("utf-8", "utf8")
-        self._stop = source.size if self.plain and isinstance(source, File) else None
+    def __init__(self, source: File | Pipe, options: TextOptions, hints: Sequence[str]) -> None:
+        codec = codec_of(source)
+        # Where offsets in the text are offsets in the file, reading seeks, and ends at the size that was stamped.
+        file = source if isinstance(source, File) and not codec and options.encoding.lower() in _UTF8 else None
+        self.plain, self.stop = file is not None, file.size if file else None
+        open_stream = partial(file.open, sequential=True) if file else partial(unpacked, source, codec)
         self._text = TextTable(open_stream, source.path, options, hints, reopenable=isinstance(source, File))
         super().__init__(source.path, self._text.names, source.partition, None)
 
@@ -64,9 +54,9 @@ class Text(Table):
 
     def _units(self, selection: Selection, wanted: Wanted, rows: int, cursor: Cursor) -> Iterator[Unit]:
         kinds = {name: column.kind if column else None for name, column in wanted.items()}
-        pieces = self._text.pieces(kinds, Position(*cursor) if cursor else None, self._stop)
+        pieces = self._text.pieces(kinds, Position(*cursor) if cursor else None, self.stop)
         for terminated, run in groupby(pieces, attrgetter("terminated")):
             while some := list(islice(run, _MOST_PIECES if rows > _LONG_CHUNK else 1)):
                 tail = Tail.NONE if terminated else Tail.COUNTED if some[0].whole else Tail.CUT
                 end = some[-1].end.offset, some[-1].end.line
-                yield Unit(selection, partial(_parsed, some), end, (0, end[0] if self._stop else 0), tail)
+                yield Unit(selection, partial(_parsed, some), end, (0, end[0] if self.plain else 0), tail)
