@@ -18,7 +18,7 @@ _NARROW = 64
 
 def block_rows(width: int) -> int:
     """Rows in a block: enough to hide the cost of a call and of the width^3 work, few enough to stay in cache."""
-    return max(min(64_000, 1_000_000 // width), min(16_000, 16_000_000 // width), width)
+    return max(min(64_000, 850_000 // (1 + width)), min(16_000, 16_000_000 // width), width)
 
 
 @dataclass

@@ -7,6 +7,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
+_WARM_BYTES = 7 << 20
+_WARM = pa.jemalloc_memory_pool() if "jemalloc" in pa.supported_memory_backends() else None
+
+
+def pool_for(size: int) -> pa.MemoryPool | None:
+    """For buffers of this size that come and go. Up to a size, jemalloc hands the same warm pages back."""
+    return _WARM if size <= _WARM_BYTES else None
+
 
 def _validity(values: Sequence[object]) -> pa.Buffer:
     return pa.py_buffer(np.packbits([value is not None for value in values] or [False], bitorder="little"))

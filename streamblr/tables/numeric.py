@@ -52,7 +52,7 @@ class Numeric:
         rows = table.num_rows
         try:
             batch = batches[0].add_column(0, "", _ones(1 << max(rows.bit_length(), 17)).slice(0, rows))
-            return np.asarray(batch.to_tensor(row_major=False)).T
+            return np.asarray(batch.to_tensor(row_major=False, memory_pool=arrays.pool_for(8 * rows * self.height))).T
         except (pa.ArrowTypeError, pa.ArrowNotImplementedError):
             return None
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -11,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from streamblr.errors import DataError
+from streamblr.tables import arrays
 from streamblr.tables.columns import Column, Kind
 from streamblr.tables.files import File
 from streamblr.tables.readers.table import Cursor, Locate, Selection, TypedTable, Unit, Wanted, held, rows_from
@@ -27,9 +30,12 @@ class IsCheckpoint(DataError):
     """A Parquet file that is one of our own checkpoints."""
 
 
-def _open(file: File, metadata: Any = None, dictionaries: list[str] | None = None) -> pq.ParquetFile:
+def _open(
+    file: File, metadata: Any = None, dictionaries: list[str] | None = None, batch_rows: int = 0
+) -> pq.ParquetReader:
     """With these settings memory stays flat in a row group of any size, and a damaged page is noticed."""
-    return pq.ParquetFile(
+    reader = pq.ParquetReader(arrays.pool_for(8 * batch_rows))
+    reader.open(
         file.open(),
         metadata=metadata,
         read_dictionary=dictionaries,
@@ -38,6 +44,7 @@ def _open(file: File, metadata: Any = None, dictionaries: list[str] | None = Non
         page_checksum_verification=True,
         coerce_int96_timestamp_unit="us",  # nanoseconds overflow outside 1678 to 2262
     )
+    return reader
 
 
 @lru_cache(maxsize=4)
@@ -52,9 +59,9 @@ class _RowGroups:
     groups: range
     first_row: int
     batch_rows: int
-    columns: list[str]
+    columns: list[int]
     dictionaries: list[str]
-    reader: pq.ParquetFile | None  # if one is open that nothing else will use
+    reader: pq.ParquetReader | None  # if one is open that nothing else will use
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another machine reads the footer for itself: it can be far larger than the unit's summary."""
@@ -62,9 +69,7 @@ class _RowGroups:
 
     def __call__(self, file: File | None) -> Iterator[tuple[pa.Table, Locate]]:
         metadata = _footer(self.file) if self.metadata is None else self.metadata
-        if not self.file.held:  # the last unit's dictionaries, megabytes a column, would linger beside ours
-            pa.default_memory_pool().release_unused()
-        reader = self.reader or _open(file or self.file, metadata, self.dictionaries)
+        reader = self.reader or _open(file or self.file, metadata, self.dictionaries, self.batch_rows)
         batches = reader.iter_batches(self.batch_rows, list(self.groups), self.columns, use_threads=False)
         end = self.first_row
 
@@ -113,7 +118,10 @@ class Parquet(TypedTable):
         return int(min(column.dictionary_page_offset or column.data_page_offset, column.data_page_offset))
 
     def _units(self, selection: Selection, wanted: Wanted, rows: int, cursor: Cursor) -> Iterator[Unit]:
-        footer, columns = self._footer, list(wanted) or self.names[:1]
+        footer, leaves = self._footer, defaultdict(list)
+        for leaf, path in enumerate(self._reader.column_paths):
+            leaves[path[0]].append(leaf)
+        columns = [leaf for name in wanted or self.names[:1] for leaf in leaves[name]]
         levels = [name for name, column in wanted.items() if column and column.kind is Kind.CATEGORY]
         dictionaries = [name for name in levels if self.schema.field(name).type in _TEXTS]
         first, first_row, done = cursor or (0, 0, 0)
@@ -124,7 +132,7 @@ class Parquet(TypedTable):
             group = footer.row_group(end - 1)
             count, size = count + group.num_rows, size + group.total_byte_size
             if (count >= rows and (count >= _UNIT_ROWS or size >= _UNIT_BYTES)) or end == footer.num_row_groups:
-                batch_rows = max(-(-count // max(round(count / rows), 1)), 1)
+                batch_rows = max(-(-count // max(math.ceil(count / rows - 0.05), 1)), 1)
                 read = _RowGroups(
                     self._file, footer, range(first, end), first_row, batch_rows, columns, dictionaries, reader
                 )
