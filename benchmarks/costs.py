@@ -68,12 +68,12 @@ def _cluster(data: Dataset, cache: Path) -> Iterator[tuple[str, str]]:
         client.submit = lambda *task, **how: tasks.append(task) or submit(*task, **how)
         streamblr.fit(source, target="y", client=client)
         wall, driver = time.perf_counter() - start, time.process_time() - driver
-        results.append(tasks[1][1]())
+        results.append(tasks[0][1]())
     yield "One Dask worker on one core", f"{source.stat().st_size / wall / 1e6:,.0f} MB/s"
     yield "Driver and scheduler, for each task", f"{driver / len(tasks) * 1000:.1f} ms of processor time"
     yield (
         "A task and its result",
-        f"{len(pickle.dumps(tasks[1])) / 1000:.0f} kB and {len(pickle.dumps(results[0])) / 1000:.0f} kB",
+        f"{len(pickle.dumps(tasks[0])) / 1000:.0f} kB and {len(pickle.dumps(results[0])) / 1000:.0f} kB",
     )
 
 

@@ -30,6 +30,7 @@ FILES = {
     "Parquet, 24M x 8": (Dataset(24 * M, 8), LOOPS | ONLINE),
     "Parquet, 8M x 32": (Dataset(8 * M, 32), LOOPS | ONLINE),
     "Parquet, 1M x 256": (Dataset(M, 256, group_rows=65_536), LOOPS | ONLINE),
+    "Parquet, 250,000 x 8": (Dataset(250_000, 8, group_rows=250_000), LOOPS | ONLINE),
     "Flights, 24M x 6, zstd, nulls": (Dataset(24 * M, 6, "flights"), LOOPS | ONLINE),
     "Ill-conditioned, 8M x 32": (Dataset(8 * M, 32, "ill", 250_000), LOOPS | ONLINE),
     "Weights, 24M x 8": (Dataset(24 * M, 8, "weights"), LOOPS | ONLINE),
@@ -49,6 +50,12 @@ def ratios(times: dict[str, float], wrong: set[str]) -> str:
     return ", ".join(f"{name} {time / times['streamblr']:.1f}x{' (wrong)' * (name in wrong)}" for time, name in peers)
 
 
+def _slopes(contender, data: Dataset, paths: list[Path]):
+    """Of two columns that nearly agree, only the sum is well determined."""
+    slopes = contender(data, paths)
+    return np.append(slopes[0] + slopes[1], slopes[2:]) if data.kind == "ill" and slopes is not None else slopes
+
+
 def file_rows(options: argparse.Namespace):
     for name, (data, peers) in FILES.items():
         data = data.scaled(options.scale)
@@ -58,11 +65,13 @@ def file_rows(options: argparse.Namespace):
         entries = {"streamblr": files.ours, **peers, **extras}
         # A group's thousand rows feel the automatic prior, which the peers do not have.
         tolerance = 1e-2 if data.kind == "groups" else 1e-4
-        times, wrong = race({who: partial(f, data, paths) for who, f in entries.items()}, options.rounds, tolerance)
+        times, wrong = race(
+            {who: partial(_slopes, f, data, paths) for who, f in entries.items()}, options.rounds, tolerance
+        )
         ours, one, floor = times["streamblr"], times.pop("one"), times.pop("floor")
         if ungrouped := times.pop("ungrouped", None):
             name += f" ({ours / ungrouped:.1f}x the ungrouped time)"
-        yield name, f"{ours:.2f}", ratios(times, wrong), f"{ours / floor:.1f}x", f"{one / ours:.1f}x"
+        yield name, f"{ours:.3g}", ratios(times, wrong), f"{ours / floor:.1f}x", f"{one / ours:.1f}x"
 
 
 def batch_rows(options: argparse.Namespace):

@@ -30,7 +30,9 @@ def race(contenders: dict[str, Callable[[], Any]], rounds: int, tolerance: float
                 time.sleep(0.2)  # until the last contender's BLAS threads have stopped spinning
                 laps[name].append(seconds(function))
     ours = np.asarray(answers["streamblr"])
-    agree = {name: np.allclose(a, ours, rtol=tolerance, atol=0) for name, a in answers.items() if a is not None}
+    agree = {
+        name: np.abs(a - ours).max() <= tolerance * np.abs(ours).max() for name, a in answers.items() if a is not None
+    }
     return {name: statistics.median(each[1:]) for name, each in laps.items()}, {n for n in agree if not agree[n]}
 
 
