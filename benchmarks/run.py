@@ -7,6 +7,7 @@ It prints Markdown. At full scale its inputs take 20 GB in the cache folder.
 """
 
 import argparse
+import re
 import subprocess
 import sys
 import tempfile
@@ -50,6 +51,14 @@ def ratios(times: dict[str, float], wrong: set[str]) -> str:
     return ", ".join(f"{name} {time / times['streamblr']:.1f}x{' (wrong)' * (name in wrong)}" for time, name in peers)
 
 
+def _chosen(options: argparse.Namespace):
+    return [
+        (name, data.scaled(options.scale), peers)
+        for name, (data, peers) in FILES.items()
+        if re.search(options.match, name)
+    ]
+
+
 def _slopes(contender, data: Dataset, paths: list[Path]):
     """Of two columns that nearly agree, only the sum is well determined."""
     slopes = contender(data, paths)
@@ -57,8 +66,7 @@ def _slopes(contender, data: Dataset, paths: list[Path]):
 
 
 def file_rows(options: argparse.Namespace):
-    for name, (data, peers) in FILES.items():
-        data = data.scaled(options.scale)
+    for name, data, peers in _chosen(options):
         paths = data.paths(options.cache)
         extras = {"one": partial(files.ours, threads=1), "floor": files.decode_only}
         extras |= {"ungrouped": files.ungrouped} if data.kind == "groups" else {}
@@ -115,8 +123,7 @@ def prediction_rows(options: argparse.Namespace):
 
 
 def peak_rows(options: argparse.Namespace):
-    for name, (data, peers) in FILES.items():
-        data = data.scaled(options.scale)
+    for name, data, peers in _chosen(options):
         each = {
             who: peaks.of_contender(f, data, options.cache) for who, f in ({"streamblr": files.ours} | peers).items()
         }
@@ -152,6 +159,7 @@ SECTIONS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", default=",".join([*SECTIONS, "service"]), help="sections (default: %(default)s)")
+    parser.add_argument("--match", default="", help="only the file paths whose names match this pattern")
     parser.add_argument("--scale", type=float, default=1.0, help="share of the usual number of rows")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--cache", type=Path, default=Path(tempfile.gettempdir(), "streamblr-benchmark"))

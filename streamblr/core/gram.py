@@ -6,13 +6,14 @@ The other columns are replaced by their residuals on those, computed from the ro
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
 from scipy.linalg import lapack
 
-from streamblr.core.arrays import Array, Indices
+from streamblr.core.arrays import Array, Indices, scratch
 from streamblr.core.triangles import triangle_of
 
 # Bound on the squared norm of a column of the scaled R^-1. B'B then costs at most one digit more than QR.
@@ -20,7 +21,8 @@ _AMPLIFICATION = 128.0
 # Rounds of residuals after which Householder reflections are cheaper.
 _ROUNDS = 3
 _FEW_FLOPS = 120_000
-_RESIDUAL_CELLS = 1 << 18
+_RESIDUAL_CELLS = 1 << 17
+_MOST_CELLS = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,23 @@ def _inner(dense: Array) -> Array:
     return np.asarray(np.dot(dense, dense.T))
 
 
+def _fill_from_cells(gram: Array, terms: list[tuple[Indicators, slice]], dense: Array) -> None:
+    """Sum each column once, by combination of levels, and take every term's sums from that small table."""
+    shape, first = [term.size for term, _ in terms], len(gram) - len(dense)
+    cells = scratch("cells", 1, dense.shape[1])[0].view(np.intp)
+    cells[:] = terms[0][0].codes
+    for term, _ in terms[1:]:
+        cells *= term.size
+        cells += term.codes
+    sums = np.array([np.bincount(cells, column, math.prod(shape)) for column in dense]).reshape(-1, *shape)
+    counts, axes = np.bincount(cells, minlength=math.prod(shape)).reshape(shape), list(range(len(shape)))
+    for i, (_, span) in enumerate(terms):
+        gram[first:, span] = np.einsum(sums, [len(axes), *axes], [len(axes), i])
+        gram[span, first:] = gram[first:, span].T
+        for j, (_, other) in enumerate(terms):
+            gram[span, other] = np.diag(np.einsum(counts, axes, [i])) if i == j else np.einsum(counts, axes, [i, j])
+
+
 def _gram(sparse: list[Indicators], dense: Array) -> Array:
     """B'B for the columns [sparse..., dense]. Indicators enter as counts and per-level sums."""
     if not sparse:
@@ -73,6 +92,14 @@ def _gram(sparse: list[Indicators], dense: Array) -> Array:
     gram = np.zeros((first + len(dense), first + len(dense)))
     gram[first:, first:] = _inner(dense)
     terms = list(zip(sparse, _spans(sparse), strict=True))
+    shape = [term.size for term in sparse]
+    if (
+        1 < len(sparse) < 16
+        and math.prod(shape) <= min(_MOST_CELLS, dense.shape[1])
+        and all(t.values is None for t in sparse)
+    ):
+        _fill_from_cells(gram, terms, dense)
+        return gram
     for term, span in terms:
         squares = np.bincount(term.codes, _product(term.values, term.values), term.size)
         np.fill_diagonal(gram[span, span], squares)

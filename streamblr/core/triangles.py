@@ -60,7 +60,9 @@ def absorb_one(top: Array, rows: Array, triangular: bool = False) -> Array:
         return light
     if size > _SMALL and 3 * len(used := np.flatnonzero(rows.any(axis=1))) < size:
         rows, triangular = rows[used if len(used) else [0]], False
-    return _positive(lapack.dtpqrt(size * triangular, min(size, 8 if size <= 128 else 32), top, rows)[0])
+    return _positive(
+        lapack.dtpqrt(size * triangular, min(size, 8 if size <= 128 else 16 if size <= 1024 else 32), top, rows)[0]
+    )
 
 
 def absorb(top: Array, rows: Array, *, triangular: bool = False) -> Array:

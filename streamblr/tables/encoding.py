@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, NamedTuple, NoReturn
@@ -16,8 +16,9 @@ from streamblr.core.gram import Indicators
 from streamblr.errors import DataError
 from streamblr.tables import arrays, values
 from streamblr.tables.columns import Kind
-from streamblr.tables.design import Design, Level, Levels, Term, in_order
+from streamblr.tables.design import Design, Level, Levels, Term
 from streamblr.tables.expressions import WALL, Factor
+from streamblr.tables.labels import by_value
 from streamblr.tables.numeric import numeric_of
 
 
@@ -50,7 +51,9 @@ class _Labelled(NamedTuple):
     labels: list[Any]
 
 
-def compacted(codes: Indices, size: int, labels_of: Callable[[Indices], list[Any]], order: Any = list) -> _Labelled:
+def compacted(
+    codes: Indices, size: int, labels_of: Callable[[Indices], list[Any]], order: Any = list, overwrite: bool = False
+) -> _Labelled:
     """Codes into the distinct labels that occur. Two codes may turn out to have one label."""
     if size > 4 * len(codes) + 1024:
         used, codes = np.unique(codes, return_inverse=True)
@@ -63,7 +66,12 @@ def compacted(codes: Indices, size: int, labels_of: Callable[[Indices], list[Any
         return _Labelled(codes, labels)
     recode = np.zeros(size, np.intp)
     recode[slots] = list(map({label: i for i, label in enumerate(labels)}.__getitem__, found))
-    return _Labelled(recode[codes], labels)
+    return _Labelled(np.take(recode, codes, out=codes if overwrite else None, mode="clip"), labels)
+
+
+def _sorted(labels: Iterable[str | None]) -> list[str | None]:
+    """In the order of a term's levels, so that the codes need no second pass."""
+    return sorted(labels, key=lambda label: (np.inf, "\U0010ffff") if label is None else by_value(label))
 
 
 class _Inputs(dict[Any, Array]):
@@ -122,16 +130,18 @@ class _Encoder:
         self.missing[name] = self.missing[name] | bad if name in self.missing else bad
 
     def _label(self, name: str, column: pa.ChunkedArray) -> _Labelled:
+        mine = [any(factor.name == name for factor in term.categorical) for term in self.design.sparse]
+        in_term = any(mine)
+
         def labels_of(codes: Indices) -> list[str | None]:
             # An ID column is refused before its values become Python strings. Half might be in skipped rows.
             if self.learning and len(codes) > 2 * self.design.settings.max_coefficients:
-                mine = [any(factor.name == name for factor in term.categorical) for term in self.design.sparse]
                 self.design.require_room([range(len(codes) * own) for own in mine], self.chunk.source)
             return coded.labels(codes)
 
         try:
             coded = values.Coded(column)
-            return compacted(coded.codes, coded.size, labels_of)
+            return compacted(coded.codes, coded.size, labels_of, _sorted if in_term else list, True)
         except values.Unfit as error:
             raise error.of(name, self.chunk.source) from None
 
@@ -148,24 +158,24 @@ class _Encoder:
     def _categories(self, factor: Factor) -> _Labelled:
         if factor.column in self.labelled:
             codes, labels = self.labelled[factor.column]
-            return _Labelled(codes if self.kept is None else codes[self.kept], labels)
+            if self.kept is None:
+                return _Labelled(codes, labels)
+            return compacted(codes[self.kept], len(labels), lambda used: [labels[i] for i in used.tolist()], list, True)
         if factor.column and self.columns[factor.column].kind is not Kind.NUMBER:
             column = self.chunk.table.column(factor.column)
             return self._label(factor.name, column if self.kept is None else column.take(arrays.from_numpy(self.kept)))
         return self._label(factor.name, pa.chunked_array([arrays.from_numpy(self._computed((factor,)))]))
 
     def _indicators(self, term: Term) -> tuple[Indicators, list[Level]]:
-        codes: Indices | None = None
-        levels: list[Level] = [()]
-        for factor in term.categorical:
+        codes, labels = self._categories(term.categorical[0])
+        levels: list[Level] = [(label,) for label in labels]
+        for factor in term.categorical[1:]:
             own, labels = self._categories(factor)
 
             def cells(used: Indices, levels: list[Level] = levels, labels: list[str] = labels) -> list[Level]:
                 return [(*levels[cell // len(labels)], labels[cell % len(labels)]) for cell in used.tolist()]
 
-            combined = own if codes is None else codes * len(labels) + own
-            codes, levels = compacted(combined, len(levels) * len(labels), cells, in_order)
-        assert codes is not None
+            codes, levels = compacted(codes * len(labels) + own, len(levels) * len(labels), cells)
         multiplier = self._computed(term.numeric).copy() if term.numeric else None
         return Indicators(codes, len(levels), multiplier), levels
 
@@ -213,8 +223,6 @@ class _Encoder:
         groups, keys = None, [""]
         if settings.by is not None:
             groups, keys = self._categories(Factor(settings.by))
-            if self.kept is not None:
-                groups, keys = compacted(groups, len(keys), lambda used: [keys[i] for i in used.tolist()])
         return Encoded(block, levels, keys, groups, self.kept, skipped, missing)
 
 

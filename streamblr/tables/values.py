@@ -152,20 +152,21 @@ class Coded:
         if not types.is_dictionary(column.type):
             column = column.cast(_hashable(column.type)).dictionary_encode()
         chunks = [chunk for chunk in column.chunks if len(chunk)]
-        if any(not chunk.dictionary.equals(chunks[0].dictionary) for chunk in chunks[1:]):
-            text = column.type.value_type in _TEXT
-            wide = pa.dictionary(pa.int32(), pa.large_binary() if text else column.type.value_type)
-            chunks = column.cast(wide).unify_dictionaries().chunks
-        self._values = chunks[0].dictionary
+        self._values, places = chunks[0].dictionary, None
+        if any(not chunk.dictionary.equals(self._values) for chunk in chunks[1:]):
+            united = pa.concat_arrays([chunk.dictionary for chunk in chunks]).dictionary_encode("encode")
+            self._values, places = united.dictionary, arrays.view(united, np.int32).astype(np.intp)
         self.size = len(self._values) + 1
         self.codes: Indices = np.empty(len(column), np.intp)
         start = 0
         for chunk in chunks:
-            part = self.codes[start : start + len(chunk)]
+            part = self.codes[start : (start := start + len(chunk))]
             part[:] = arrays.view(chunk, _PLAIN[chunk.type.index_type])
+            if places is not None and len(chunk.dictionary):
+                np.take(places, part, out=part, mode="clip")
+                places = places[len(chunk.dictionary) :]
             if chunk.indices.null_count:
                 part[~arrays.bits(chunk, 0)] = self.size - 1
-            start += len(chunk)
 
     def labels(self, codes: Indices) -> list[str | None]:
         """The labels for some ascending codes."""

@@ -30,11 +30,9 @@ class IsCheckpoint(DataError):
     """A Parquet file that is one of our own checkpoints."""
 
 
-def _open(
-    file: File, metadata: Any = None, dictionaries: list[str] | None = None, batch_rows: int = 0
-) -> pq.ParquetReader:
+def _open(file: File, metadata: Any = None, dictionaries: list[str] | None = None, cells: int = 0) -> pq.ParquetReader:
     """With these settings memory stays flat in a row group of any size, and a damaged page is noticed."""
-    reader = pq.ParquetReader(arrays.pool_for(8 * batch_rows))
+    reader = pq.ParquetReader(arrays.pool_for(8 * cells))
     reader.open(
         file.open(),
         metadata=metadata,
@@ -69,7 +67,8 @@ class _RowGroups:
 
     def __call__(self, file: File | None) -> Iterator[tuple[pa.Table, Locate]]:
         metadata = _footer(self.file) if self.metadata is None else self.metadata
-        reader = self.reader or _open(file or self.file, metadata, self.dictionaries, self.batch_rows)
+        cells = self.batch_rows * (1 + len(self.columns))  # as in the block, since a mix of pools is the slowest
+        reader = self.reader or _open(file or self.file, metadata, self.dictionaries, cells)
         batches = reader.iter_batches(self.batch_rows, list(self.groups), self.columns, use_threads=False)
         end = self.first_row
 
