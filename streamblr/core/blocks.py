@@ -11,6 +11,7 @@ from streamblr.core.arrays import Array, Indices, scratch
 from streamblr.core.forgetting import Forgetting
 from streamblr.core.gram import Indicators
 from streamblr.core.summary import COUNT, LOG_WEIGHT, Summary
+from streamblr.core.threads import serial_blas
 
 # Up to this many columns, one compiled pass over all groups beats a factorisation for each.
 _NARROW = 64
@@ -127,6 +128,7 @@ def _sparse_logs(weights: Array) -> Array:
     return np.log(np.append(weights[:even].reshape(16, -1).prod(axis=0), weights[even:]))
 
 
+@serial_blas
 def summarise(block: Block, forgetting: Forgetting, groups: Indices | None = None, n_groups: int = 1) -> Summary:
     """The summaries of `block`, of shape (groups, views). The block is overwritten.
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from streamblr.core import triangles
 from streamblr.core.arrays import Array, Indices
+from streamblr.core.threads import serial_blas
 
 # The cells of one summary. Kernels index them directly, and checkpoints store them.
 ROWS = 0  # rows of positive weight
@@ -140,6 +141,7 @@ class Summary:
         result.factor[...] = triangles.absorb(self.factor, rows, triangular=True)
         return result
 
+    @serial_blas
     def with_rows(self, values: Array) -> Summary:
         """A few rows more, in one step. `values` is (1 + width, n), with a spare first row, and is overwritten.
 

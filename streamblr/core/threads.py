@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ContextDecorator
 from typing import Any, TypeVar, cast
 
+import scipy.linalg  # noqa: F401  (its BLAS must be loaded before the libraries are listed)
 from threadpoolctl import ThreadpoolController
 
 T = TypeVar("T")

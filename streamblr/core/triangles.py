@@ -9,6 +9,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from streamblr.core.arrays import Array
+from streamblr.core.threads import serial_blas
 
 _MANY = 256
 _SMALL = 48
@@ -65,6 +66,7 @@ def absorb_one(top: Array, rows: Array, triangular: bool = False) -> Array:
     )
 
 
+@serial_blas
 def absorb(top: Array, rows: Array, *, triangular: bool = False) -> Array:
     """R with R'R = top'top + rows'rows: the Cholesky update by a block. Shapes (..., k, k) and (..., m, k).
 
