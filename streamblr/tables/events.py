@@ -46,7 +46,8 @@ def _column_of(value: Any) -> Column | None:
     if isinstance(value, date | np.datetime64):
         zone = getattr(value, "tzinfo", None)
         offset = value.strftime("%z") if zone and isinstance(value, datetime) else ""
-        return Column(Kind.TIME, zone=getattr(zone, "key", f"{offset[:3]}:{offset[3:5]}" if offset else None))
+        name = getattr(zone, "key", None) or getattr(zone, "zone", None)  # zoneinfo's name for it, or pytz's
+        return Column(Kind.TIME, zone=name or (f"{offset[:3]}:{offset[3:5]}" if offset else None))
     if isinstance(value, timedelta | np.timedelta64 | time):
         return Column(Kind.DURATION)
     if isinstance(value, list | tuple) or np.ndim(value):
