@@ -48,7 +48,8 @@ class Batch:
         )
         rows = np.sqrt(weights * keep)[:, None] * np.column_stack([np.ones(len(values)), values - self._origin])
         self._r = _triangle(np.vstack([np.sqrt(old) * self._r, rows]))
-        self.rows, self._count, self._now = self.rows + len(values), old * self._count + keep.sum(), now
+        self.rows, self._now = self.rows + len(values), float(now)
+        self._count = float(old * self._count + np.sum(keep))
 
     def solve(self, posterior: Posterior, target: int) -> Solution:
         """Under the prior that `posterior` reports for one target."""

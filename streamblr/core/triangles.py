@@ -137,5 +137,5 @@ def downdate(triangle: Array, row: Array) -> Array:
     norms = np.linalg.norm(triangle, axis=0)
     norms[norms == 0] = 1.0
     whitened = np.linalg.lstsq((triangle / norms).T, row / norms, rcond=1e-12)[0]
-    remainder = np.sqrt(max(0.0, 1.0 - whitened @ whitened))
+    remainder = np.sqrt(max(0.0, 1.0 - float(whitened @ whitened)))
     return triangle_of(triangle - np.outer(whitened, row) / (1.0 + remainder))
