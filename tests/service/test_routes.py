@@ -47,7 +47,7 @@ def test_answers_are_those_of_the_checkpoint_with_its_journal(server):
         ("/update", b"{", 400, "JSON"),
         ("/update", b"\xff", 400, "UTF-8"),
         ("/update", b'{"rows": [{"\\ud800": 1}]}', 400, "UTF-8"),
-        ("/update", b"[" * 9000, 400, "nests"),
+        ("/update", b'{"rows": ' + b"[" * 4500 + b"]" * 4500 + b"}", 400, "nests"),
         ("/update", b'{"rows": ' + b"[" * 20 + b"]" * 20 + b"}", 400, "nests"),
         ("/update", b'{"rows": [{"x": ' + b"9" * 5000 + b"}]}", 400, "JSON"),
         ("/update", b"[]", 422, "object"),
