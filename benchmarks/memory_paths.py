@@ -113,9 +113,9 @@ def predictions(rows: int, features: int) -> Contenders:
 
 def file_predictions(data: Dataset, cache: Path) -> Contenders:
     """Both sides write with the same writer and settings."""
-    from streamblr.tables.output import write_tables
+    from streamblr.io.sources import discover
+    from streamblr.io.writers import write_tables
     from streamblr.tables.predictions import prediction_tables
-    from streamblr.tables.sources import discover
 
     (model, peer), path = _models(data.features), data.paths(cache)[0]
 

@@ -27,7 +27,7 @@ CONNECTIONS = 64
 FEATURES = [f"x{i}" for i in range(8)]
 EMPTY = """
 import sys, fastapi, uvicorn
-from streamblr.integrations.service import UVICORN
+from streamblr.server import UVICORN
 
 app = fastapi.FastAPI()
 

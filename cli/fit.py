@@ -64,7 +64,7 @@ def fit(sources: tuple[str, ...], no_intercept: bool, scheduler: str | None, **r
         with ExitStack() as stack:
             if scheduler:
                 arguments["client"] = stack.enter_context(
-                    integration("dask", "dask").connected(scheduler, rest["threads"])
+                    integration("integrations.dask", "dask").connected(scheduler, rest["threads"])
                 )
             model = streamblr.fit(sources, on_progress=stack.enter_context(ProgressBar()), **arguments)
     except Interrupted:

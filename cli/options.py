@@ -95,7 +95,7 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
     """The options that the user typed, with --prior read into the library's arguments."""
     options = {name: value for name, value in options.items() if value is not None}
     if path := options.pop("prior_file", None):
-        from streamblr.tables.prior_file import read_prior
+        from streamblr.io.prior_file import read_prior
 
         if rivals := options.keys() & {"prior_precision", "ridge", "ard"}:
             raise UsageError(f"--prior and --{rivals.pop().replace('_', '-')} each set the prior. Give only one.")

@@ -40,9 +40,9 @@ def predict(
       streamblr predict m.blr new.parquet --keep id --output predictions.parquet
     """
     from streamblr.checkpoint import load_model
-    from streamblr.tables.output import format_of, require_apart, write_tables
+    from streamblr.io.sources import discover
+    from streamblr.io.writers import format_of, require_apart, write_tables
     from streamblr.tables.predictions import prediction_tables
-    from streamblr.tables.sources import discover
 
     format_of(output)
     model, inputs = load_model(checkpoint), discover(sources).sources

@@ -56,6 +56,6 @@ def serve(
     Example:
       streamblr serve m.blr --port 8000
     """
-    service = integration("service", "serve")
+    service = integration("server", "serve")
     limits = service.Limits(max_body_bytes, max_rows, max_new_levels)
     service.serve(checkpoint, host, port, _token(token_file), limits, checkpoint_every)

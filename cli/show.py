@@ -34,8 +34,8 @@ def _show_files(model: Any, as_json: bool, as_csv: bool) -> None:
     elif as_csv:
         import pyarrow as pa
 
-        from streamblr.tables.labels import printable
-        from streamblr.tables.output import write_tables
+        from streamblr.design.labels import printable
+        from streamblr.io.writers import write_tables
 
         paths = [printable(file["path"]) for file in files]
         write_tables([pa.table({name: [file[name] for file in files] for name in header} | {"path": paths})], "-")
@@ -72,7 +72,7 @@ def show(checkpoint: str, as_json: bool, as_csv: bool, files: bool, level: float
     elif as_json:
         print_json(model.summary(level).to_dict())
     elif as_csv:
-        from streamblr.tables.output import write_tables
+        from streamblr.io.writers import write_tables
 
         write_tables([model.summary(level).to_arrow()], "-")
     else:

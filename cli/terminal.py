@@ -9,6 +9,8 @@ from typing import Any
 
 import click
 
+from .flags import as_flags
+
 _CLEAR = "\r\x1b[K"
 
 
@@ -19,7 +21,7 @@ class Interrupted(KeyboardInterrupt):
 
 def say(message: str) -> None:
     """Control characters, which may come from file names or data, are spelled out."""
-    safe = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in message)
+    safe = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in as_flags(message))
     click.echo(_CLEAR * sys.stderr.isatty() + safe, err=True)
 
 

@@ -7,19 +7,19 @@ from streamblr.errors import CheckpointError, DataError, StreamblrError, Undeter
 
 if TYPE_CHECKING:
     from streamblr.checkpoint import load
-    from streamblr.core.prediction import Prediction
-    from streamblr.core.sequential import SequentialPosterior, warm_up
+    from streamblr.inference.prediction import Prediction
     from streamblr.ingest import fit
-    from streamblr.tables.model import Model
+    from streamblr.model import Model
+    from streamblr.sequential import SequentialPosterior, warm_up
 
 # Imported on first use, so that the command line starts without NumPy and a service without pyarrow's readers.
 _HOMES = {
-    "Model": "tables.model",
-    "Prediction": "core.prediction",
-    "SequentialPosterior": "core.sequential",
+    "Model": "model",
+    "Prediction": "inference.prediction",
+    "SequentialPosterior": "sequential",
     "fit": "ingest",
     "load": "checkpoint",
-    "warm_up": "core.sequential",
+    "warm_up": "sequential",
 }
 
 __all__ = [

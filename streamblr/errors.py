@@ -1,4 +1,8 @@
-"""Every error that a user can cause."""
+"""Every error that a user can cause.
+
+A message names an argument as `name=` or `name=value`, in backticks, and a method as `name()`. The command line
+rewrites these as its flags and commands, so the library never needs to know their spelling.
+"""
 
 
 class StreamblrError(Exception):

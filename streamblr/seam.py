@@ -28,6 +28,6 @@ def plot(model: Any, **options: Any) -> Any:
 def integration(module: str, extra: str) -> Any:
     """One of the optional integrations, or a message that says how to install it."""
     try:
-        return import_module(f"streamblr.integrations.{module}")
+        return import_module(f"streamblr.{module}")
     except ModuleNotFoundError as error:
         raise UsageError(f"This needs {error.name}. In the streamblr folder, run: pip install '.[{extra}]'") from None

@@ -101,7 +101,7 @@ def test_every_truncation_and_bit_flip_is_refused(path):
 @pytest.mark.parametrize("content", [b"", b"PAR1 cut"])
 def test_a_damaged_checkpoint_is_never_a_fresh_start(path, content):
     path.write_bytes(content)
-    with pytest.raises(CheckpointError, match=r"m\.blr.*--restart"):
+    with pytest.raises(CheckpointError, match=r"m\.blr.*`restart="):
         streamblr.fit(houses(), target="price", checkpoint=path)
     assert path.read_bytes() == content
 

@@ -8,13 +8,13 @@ from typing import Any
 
 from streamblr.checkpoint.places import place_of
 from streamblr.checkpoint.writer import Writer, read
-from streamblr.core.sequential import SequentialPosterior
+from streamblr.design.settings import MAX_COEFFICIENTS, Settings
+from streamblr.design.terms import Design
 from streamblr.errors import CheckpointError
-from streamblr.tables.design import Design
-from streamblr.tables.ledger import Ledger
+from streamblr.ledger.entries import Ledger
+from streamblr.model import Model
+from streamblr.sequential import SequentialPosterior
 from streamblr.tables.member import Member
-from streamblr.tables.model import Model
-from streamblr.tables.settings import MAX_COEFFICIENTS, Settings
 from streamblr.tables.state import State
 
 __all__ = ["Writer", "load", "load_model", "missing", "save"]
@@ -42,7 +42,7 @@ def save(model: Model | SequentialPosterior, path: str | os.PathLike[str]) -> No
 
 
 def missing(name: str) -> CheckpointError:
-    return CheckpointError(f"There is no checkpoint at {name}. Check the path, or create one with `streamblr fit`.")
+    return CheckpointError(f"There is no checkpoint at {name}. Check the path, or create one with `fit()`.")
 
 
 def _read(path: str | os.PathLike[str]) -> tuple[Model, bool]:

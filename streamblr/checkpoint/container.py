@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from streamblr.checkpoint.manifest import Packer, Unpacker
+from streamblr.design import buffers
 from streamblr.errors import CheckpointError
-from streamblr.tables import arrays
+from streamblr.io.parquet import CHECKPOINT_KEY
+from streamblr.model import Model
 from streamblr.tables.flat import flat_columns
-from streamblr.tables.model import Model
-from streamblr.tables.readers.parquet import CHECKPOINT_KEY
 
 VERSION = 1
 MARK = b"streamblr-sha256:"
@@ -79,14 +79,14 @@ def decode(buffer: pa.Buffer, name: str) -> tuple[Model, bool]:
     """The model, and whether it stands for a SequentialPosterior."""
     _refuse_newer(buffer, name)
     data = memoryview(buffer).cast("B")
-    way_out = "Restore it from a copy, or fit again with --restart."
+    way_out = "Restore it from a copy, or fit again with `restart=True`."
     if (at := _digest_place(data)) is None:
         raise CheckpointError(f"{name} is not a streamblr checkpoint, or is damaged or cut short. {way_out}")
     if data[at : at + len(_BLANK)] != _digest(data, at):
         raise CheckpointError(f"{name} is damaged: its checksum does not match. {way_out}")
     try:
         column = pq.ParquetFile(pa.BufferReader(buffer)).read(["state"], use_threads=False).column(0)
-        column = arrays.whole(column.cast(pa.large_binary()))
+        column = buffers.whole(column.cast(pa.large_binary()))
         blob = memoryview(column.buffers()[2])[: np.frombuffer(column.buffers()[1], np.int64)[len(column)]]
         length = int.from_bytes(blob[:8], "little")
         manifest = json.loads(zlib.decompress(blob[8 : 8 + length]))

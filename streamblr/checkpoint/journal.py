@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from streamblr.errors import CheckpointError, StreamblrError
-from streamblr.tables.model import Model
+from streamblr.model import Model
 
 VERSION = 1
 KEY_SECONDS = 24 * 3600

@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from streamblr.core.arrays import Array, Mask
-from streamblr.core.forgetting import Forgetting
 from streamblr.core.live import Carry, Live
-from streamblr.core.penalty import Tuning
-from streamblr.core.priors import Prior
-from streamblr.core.summary import HEAD, Summary
-from streamblr.tables.columns import Column, Kind
-from streamblr.tables.design import Design, Levels
-from streamblr.tables.ledger import Entry, Ledger, Tail, Unfinished
+from streamblr.design.columns import Column, Kind
+from streamblr.design.settings import Settings
+from streamblr.design.terms import Design, Levels
+from streamblr.inference.penalty import Tuning
+from streamblr.inference.priors import Prior
+from streamblr.ledger.entries import Entry, Ledger, Tail, Unfinished
+from streamblr.linalg.arrays import Array, Mask
+from streamblr.summaries.dense import HEAD, Summary
+from streamblr.summaries.forgetting import Forgetting
 from streamblr.tables.member import Member
-from streamblr.tables.settings import Settings
 from streamblr.tables.state import State
 from streamblr.tables.tally import Tally
 

@@ -14,7 +14,7 @@ from contextlib import suppress
 import pyarrow as pa
 
 from streamblr.errors import CheckpointError
-from streamblr.tables.files import is_remote, locate, remote_stamp, retrying, split_uri
+from streamblr.io.files import is_remote, locate, remote_stamp, retrying, split_uri
 
 
 class OnDisk:

@@ -14,7 +14,7 @@ import filelock
 from streamblr.checkpoint import container
 from streamblr.checkpoint.places import InStorage, OnDisk, place_of
 from streamblr.errors import CheckpointError
-from streamblr.tables.model import Model
+from streamblr.model import Model
 
 if TYPE_CHECKING:
     from streamblr.checkpoint.journal import Contents

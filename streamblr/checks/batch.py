@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.linalg
 
-from streamblr.core.arrays import Array
-from streamblr.core.forgetting import Forgetting
-from streamblr.core.posterior import Posterior
+from streamblr.inference.posterior import Posterior
+from streamblr.linalg.arrays import Array
+from streamblr.summaries.forgetting import Forgetting
 
 
 def _triangle(rows: Array) -> Array:

@@ -11,24 +11,25 @@ from typing import Any
 import numpy as np
 
 from streamblr.checks.residuals import Residuals, residuals
-from streamblr.core.arrays import Array, Indices
-from streamblr.core.prediction import quantile
-from streamblr.core.results import by_target
+from streamblr.design import values
+from streamblr.design.chunks import Chunk, compacted
+from streamblr.design.columns import Column, Kind
+from streamblr.design.labels import by_value, printable
+from streamblr.design.terms import Design
 from streamblr.errors import DataError, UndeterminedError, UsageError
-from streamblr.ingest import fingerprint
-from streamblr.tables import scan, values
+from streamblr.inference.prediction import quantile
+from streamblr.inference.results import by_target
+from streamblr.io import scan
+from streamblr.io.files import File
+from streamblr.io.opening import text_options
+from streamblr.io.sources import Source, discover
+from streamblr.io.table import Unit
+from streamblr.ledger import fingerprint
+from streamblr.ledger.entries import Ledger
+from streamblr.linalg.arrays import Array, Indices
+from streamblr.model import Model
 from streamblr.tables.coefficients import aligned, jsonable
-from streamblr.tables.columns import Column, Kind
-from streamblr.tables.design import Design
-from streamblr.tables.encoding import Chunk, compacted
-from streamblr.tables.files import File
 from streamblr.tables.fits import Predictor
-from streamblr.tables.labels import by_value, printable
-from streamblr.tables.ledger import Ledger
-from streamblr.tables.model import Model
-from streamblr.tables.readers.opening import text_options
-from streamblr.tables.readers.table import Unit
-from streamblr.tables.sources import Source, discover
 from streamblr.tables.tally import Tally
 
 log = logging.getLogger("streamblr")
@@ -130,7 +131,7 @@ class _Totals:
             self.by.update(zip(other.by, joined_sums(mine, np.array(list(other.by.values()))), strict=True))
         self.skipped, self.unscored = self.skipped + other.skipped, self.unscored + other.unscored
         if len(self.by) > MOST_LEVELS:
-            raise DataError(f"{column!r} has more than {MOST_LEVELS:,} levels to score. Choose another --by.")
+            raise DataError(f"{column!r} has more than {MOST_LEVELS:,} levels to score. Choose another `by=`.")
 
 
 def _score(predictor: Predictor, chunk: Chunk, by: str | None) -> _Totals:
@@ -192,7 +193,7 @@ def evaluate(
     if predictor is not None:
         parts = scan.scan(lambda chunk: _score(predictor, chunk, by), units, threads)
     elif not (warm or _are_new(model, inputs)):
-        log.info("The model may have learned from these rows, so the score starts from its prior. See --warm.")
+        log.info("The model may have learned from these rows, so the score starts from its prior. See `warm=True`.")
         parts = _progressively(Model.of(model.settings, None, Ledger()), design, units, by)
     else:
         parts = _progressively(copy.copy(model), design, units, by)

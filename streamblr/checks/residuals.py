@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamblr.core.arrays import Array, Indices
-from streamblr.core.prediction import Prediction
-from streamblr.tables.encoding import Chunk, encode
+from streamblr.design.chunks import Chunk, encode
+from streamblr.inference.prediction import Prediction
+from streamblr.linalg.arrays import Array, Indices
 from streamblr.tables.fits import Predictor
 
 

@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 
 from streamblr.checks.batch import Batch
-from streamblr.core.blocks import members_of
-from streamblr.core.threads import serial_blas
+from streamblr.design.chunks import Chunk, encode
+from streamblr.design.labels import printable
 from streamblr.errors import UsageError
-from streamblr.ingest import fingerprint
-from streamblr.tables import scan
-from streamblr.tables.encoding import Chunk, encode
-from streamblr.tables.files import File
-from streamblr.tables.labels import printable
-from streamblr.tables.ledger import Ledger, Tail
-from streamblr.tables.model import Model
-from streamblr.tables.readers.opening import text_options
-from streamblr.tables.sources import Source, discover
+from streamblr.io import scan
+from streamblr.io.files import File
+from streamblr.io.opening import text_options
+from streamblr.io.sources import Source, discover
+from streamblr.ledger import fingerprint
+from streamblr.ledger.entries import Ledger, Tail
+from streamblr.model import Model
+from streamblr.runtime.threads import serial_blas
+from streamblr.summaries.blocks import members_of
 from streamblr.tables.state import State
 
 # Rounding errors' worth of difference that two sound routes may show.

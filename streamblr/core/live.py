@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from streamblr.core import triangles
-from streamblr.core.arrays import Array, Indices
-from streamblr.core.blocks import Block, summarise
-from streamblr.core.forgetting import FADED, LIFETIME, Forgetting
-from streamblr.core.layout import NUMERIC
-from streamblr.core.penalty import Penalty, Tuning
-from streamblr.core.posterior import Posterior
-from streamblr.core.summary import ROWS, Summary
+from streamblr.inference.layout import NUMERIC
+from streamblr.inference.penalty import Penalty, Tuning
+from streamblr.inference.posterior import Posterior
+from streamblr.linalg import triangles
+from streamblr.linalg.arrays import Array, Indices
+from streamblr.summaries.blocks import Block, summarise
+from streamblr.summaries.dense import ROWS, Summary
+from streamblr.summaries.forgetting import FADED, LIFETIME, Forgetting
 
 # What packing a row for the kernels raises if it needs the careful path, which converts it or names its fault.
 NOT_PLAIN = (KeyError, TypeError, ValueError, IndexError, OverflowError, struct.error)

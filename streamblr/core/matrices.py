@@ -8,16 +8,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from streamblr.core.arrays import UNUSABLE, Array, floats, suspect, unusable
-from streamblr.core.blocks import Block, block_rows, summarise
-from streamblr.core.forgetting import Forgetting
-from streamblr.core.layout import Layout
-from streamblr.core.posterior import Posterior
-from streamblr.core.prediction import Prediction
-from streamblr.core.results import by_target
-from streamblr.core.summary import Summary
-from streamblr.core.threads import thread_map
 from streamblr.errors import DataError
+from streamblr.inference.layout import Layout
+from streamblr.inference.posterior import Posterior
+from streamblr.inference.prediction import Prediction
+from streamblr.inference.results import by_target
+from streamblr.linalg.arrays import UNUSABLE, Array, floats, suspect, unusable
+from streamblr.runtime.threads import thread_map
+from streamblr.summaries.blocks import Block, block_rows, summarise
+from streamblr.summaries.dense import Summary
+from streamblr.summaries.forgetting import Forgetting
 
 T = TypeVar("T")
 _FEW_FLOPS = 250_000

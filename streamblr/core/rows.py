@@ -8,9 +8,9 @@ import math
 import numpy as np
 from numba import types
 
-from streamblr.core.arrays import LARGEST, Array
-from streamblr.core.jit import compiled
-from streamblr.core.summary import CLOCK, COUNT, HEAD, LOG_WEIGHT, NEGLIGIBLE, ROWS, WEIGHT
+from streamblr.linalg.arrays import LARGEST, Array
+from streamblr.runtime.jit import compiled
+from streamblr.summaries.dense import CLOCK, COUNT, HEAD, LOG_WEIGHT, NEGLIGIBLE, ROWS, WEIGHT
 
 # What `update_row` returns.
 DONE = 0

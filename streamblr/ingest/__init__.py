@@ -11,16 +11,16 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from streamblr.checkpoint import Writer
+from streamblr.design.columns import Kind, listing
 from streamblr.errors import DataError, UsageError
 from streamblr.ingest.books import log
 from streamblr.ingest.keeper import Keeper, OnProgress, Stopped
 from streamblr.ingest.run import Run
 from streamblr.ingest.watch import watch as keep_watching
-from streamblr.tables.columns import Kind, listing
-from streamblr.tables.files import File
-from streamblr.tables.model import Model
-from streamblr.tables.readers.opening import TEXT_OPTIONS
-from streamblr.tables.sources import Source, discover
+from streamblr.io.files import File
+from streamblr.io.opening import TEXT_OPTIONS
+from streamblr.io.sources import Source, discover
+from streamblr.model import Model
 
 __all__ = ["fit"]
 
@@ -57,7 +57,7 @@ def _starting_model(writer: Writer | None, restart: bool, options: dict[str, Any
     if writer is not None and restart:
         if not options.keys() & {"target", "formula"}:
             raise UsageError(
-                "--restart discards the checkpoint with its settings, so give --target or --formula again."
+                "`restart=True` discards the checkpoint with its settings, so give `target=` or `formula=` again."
             )
         writer.discard()
     if writer is None or restart or (model := writer.load()) is None:
@@ -101,9 +101,9 @@ def fit(
     as they land. Setting `stop` ends the run early. Messages go to the logger 'streamblr'.
     """
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 1024):
-        raise UsageError(f"--threads must be from 1 to 1,024, not {threads!r}.")
+        raise UsageError(f"`threads=` must be from 1 to 1,024, not {threads!r}.")
     if checkpoint_every is not None and not checkpoint_every >= 0:
-        raise UsageError(f"--checkpoint-every must be 0 or more seconds, not {checkpoint_every!r}.")
+        raise UsageError(f"`checkpoint_every=` must be 0 or more seconds, not {checkpoint_every!r}.")
     options = {name: value for name, value in options.items() if value is not None}
     text = {name: options.pop(name) for name in TEXT_OPTIONS if name in options}
     stop = stop or threading.Event()
@@ -125,7 +125,7 @@ def fit(
         inputs = find()
         piped = not all(isinstance(source, File) for source in inputs)
         if watch and piped:
-            raise UsageError("--watch needs files or folders, since a pipe cannot be read again.")
+            raise UsageError("`watch=True` needs files or folders, since a pipe cannot be read again.")
         keeper = Keeper(model, writer, checkpoint_every, stop, on_progress)
         run = Run(keeper, threads, client, count_duplicates, watch)
         keeper.may_save = not piped  # a pipe cannot be resumed, so such a run counts wholly or not at all

@@ -7,12 +7,13 @@ from collections.abc import Callable, Container
 from dataclasses import replace
 
 from streamblr.errors import DataError
-from streamblr.ingest import fingerprint, kinship
+from streamblr.ingest import kinship
 from streamblr.ingest.keeper import Keeper
 from streamblr.ingest.kinship import Kin
 from streamblr.ingest.tasks import Finish, Reader, Reading
-from streamblr.tables.files import File, Unreadable, reading
-from streamblr.tables.ledger import Entry, Tail
+from streamblr.io.files import File, Unreadable, reading
+from streamblr.ledger import fingerprint
+from streamblr.ledger.entries import Entry, Tail
 from streamblr.tables.tally import Tally
 
 log = logging.getLogger("streamblr")
@@ -69,7 +70,7 @@ class Books:
     def _twin(self, path: str, original: str, how: str = "has the same content as") -> None:
         self._counts.twins += 1
         if self._counts.twins <= _TWINS_NAMED:
-            log.warning(f"Skipped {path}: it {how} {original}. A true twin counts with --count-duplicates.")
+            log.warning(f"Skipped {path}: it {how} {original}. A true twin counts with `count_duplicates=True`.")
 
     def _alias(self, file: File, digest: str, number: int) -> None:
         entry = self._ledger.entries[number]
@@ -159,7 +160,7 @@ class Books:
         else:
             raise DataError(
                 f"{file.path} has changed since its {entry.rows:,} rows were counted, and they cannot be taken "
-                f"back. Restore it, fit everything again with --restart or, if it holds only new rows, rename it."
+                f"back. Restore it, fit everything again with `restart=True` or, if it holds only new rows, rename it."
             )
         return True
 
@@ -193,7 +194,7 @@ class Books:
         if design.settings.forgetting:
             raise DataError(
                 f"{file.path}: line {entry.end[1]} was counted as the last row and has since become longer. "
-                f"Under forgetting it cannot be taken back, so fit again with --restart."
+                f"Under forgetting it cannot be taken back, so fit again with `restart=True`."
             )
         table.stop = entry.length
         units = table.units(design.columns, design.chunk_rows, entry.end)

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from streamblr.checkpoint import Writer
 from streamblr.errors import DataError
 from streamblr.ingest.tasks import Reading
-from streamblr.tables.ledger import Tail
-from streamblr.tables.model import Model
+from streamblr.ledger.entries import Tail
+from streamblr.model import Model
 
 DEFAULT_INTERVAL = 10.0
 # By default the interval stretches, so that saving takes at most this share of a run.
@@ -95,7 +95,7 @@ class Keeper:
         causes = [f"{name!r} in {n:,}" for name, n in missing.most_common(8) if 20 * n >= max(missing.values())]
         raise DataError(
             f"{skipped:,} of {rows + skipped:,} rows lack a value: {', '.join(causes)}. Leave such columns "
-            f"out with --features, or pass --allow-missing to fit on the other {rows:,} rows."
+            f"out with `features=`, or pass `allow_missing=True` to fit on the other {rows:,} rows."
         )
 
     def resumed(self, fresh: Reading) -> Reading:

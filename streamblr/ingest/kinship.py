@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from enum import Enum, auto
 
-from streamblr.ingest import fingerprint
-from streamblr.tables.columns import matches
-from streamblr.tables.compression import codec_of
-from streamblr.tables.design import Design
-from streamblr.tables.files import File, Unreadable, reading
-from streamblr.tables.ledger import Entry, Ledger
+from streamblr.design.columns import matches
+from streamblr.design.terms import Design
+from streamblr.io.compression import codec_of
+from streamblr.io.files import File, Unreadable, reading
+from streamblr.ledger import fingerprint
+from streamblr.ledger.entries import Entry, Ledger
 
 
 class Kin(Enum):

@@ -8,17 +8,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from streamblr.core.threads import in_order, thread_map
 from streamblr.errors import DataError
-from streamblr.ingest import fingerprint
 from streamblr.ingest.books import Books
 from streamblr.ingest.keeper import Keeper
 from streamblr.ingest.tasks import SMALL_FILE, Finish, Part, Reader, Reading, WholeFile
-from streamblr.tables.files import File, Pipe
-from streamblr.tables.readers.opening import first_design, open_table, text_options
-from streamblr.tables.readers.parquet import IsCheckpoint
-from streamblr.tables.readers.table import Table
-from streamblr.tables.sources import Source
+from streamblr.io.files import File, Pipe
+from streamblr.io.opening import first_design, open_table, text_options
+from streamblr.io.parquet import IsCheckpoint
+from streamblr.io.sources import Source
+from streamblr.io.table import Table
+from streamblr.ledger import fingerprint
+from streamblr.runtime.threads import in_order, thread_map
 from streamblr.tables.tally import Tally
 
 # Reading such a file is mostly Python, so threads would only fight over the GIL.

@@ -6,15 +6,15 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from streamblr.ingest import fingerprint
-from streamblr.ingest.fingerprint import LEAF
-from streamblr.tables.design import Design
-from streamblr.tables.encoding import Chunk
-from streamblr.tables.files import File, reading
-from streamblr.tables.ledger import Tail, Unfinished
-from streamblr.tables.readers.opening import open_table
-from streamblr.tables.readers.parquet import IsCheckpoint
-from streamblr.tables.readers.table import Cursor, Table, Unit
+from streamblr.design.chunks import Chunk
+from streamblr.design.terms import Design
+from streamblr.io.files import File, reading
+from streamblr.io.opening import open_table
+from streamblr.io.parquet import IsCheckpoint
+from streamblr.io.table import Cursor, Table, Unit
+from streamblr.ledger import fingerprint
+from streamblr.ledger.entries import Tail, Unfinished
+from streamblr.ledger.fingerprint import LEAF
 from streamblr.tables.tally import Tally
 
 # Raises to interrupt a task.

@@ -8,8 +8,8 @@ from typing import Any
 
 from distributed import Client, KilledWorker, LocalCluster
 
-from streamblr.core.threads import default_threads
 from streamblr.errors import StreamblrError
+from streamblr.runtime.threads import default_threads
 
 
 @contextmanager
@@ -32,7 +32,7 @@ def connected(scheduler: str, workers: int | None = None) -> Iterator[Any]:
         try:
             client = stack.enter_context(Client(target, timeout=10, set_as_default=False))
         except (OSError, ValueError) as error:
-            raise StreamblrError(f"No Dask scheduler answers at {scheduler}: {error}. Check --scheduler.") from None
+            raise StreamblrError(f"No Dask scheduler answers at {scheduler}: {error}. Check `scheduler=`.") from None
         try:
             yield client
         except (CancelledError, KilledWorker, OSError) as error:

@@ -14,15 +14,15 @@ import numpy as np
 from river import base, proba
 
 from streamblr.core import matrices
-from streamblr.core.arrays import LARGEST, UNUSABLE, Array, floats
-from streamblr.core.forgetting import FADED, Forgetting
-from streamblr.core.layout import INTERCEPT, Layout
 from streamblr.core.live import NOT_PLAIN, Live
-from streamblr.core.penalty import Penalty
-from streamblr.core.prediction import Prediction
-from streamblr.core.priors import EVERY_OTHER, Prior, Stated
-from streamblr.core.sequential import SequentialPosterior
 from streamblr.errors import DataError, UndeterminedError, UsageError
+from streamblr.inference.layout import INTERCEPT, Layout
+from streamblr.inference.penalty import Penalty
+from streamblr.inference.prediction import Prediction
+from streamblr.inference.priors import EVERY_OTHER, Prior, Stated
+from streamblr.linalg.arrays import LARGEST, UNUSABLE, Array, floats
+from streamblr.sequential import SequentialPosterior
+from streamblr.summaries.forgetting import FADED, Forgetting
 
 Features = Mapping[Any, Any]
 # A block makes the prior tune again, which costs more than this many rows do one by one.

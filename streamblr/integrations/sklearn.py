@@ -11,11 +11,11 @@ from scipy import sparse
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from streamblr.core.arrays import Array, floats
-from streamblr.core.blocks import block_rows
-from streamblr.core.priors import Stated
-from streamblr.core.sequential import SequentialPosterior
 from streamblr.errors import DataError
+from streamblr.inference.priors import Stated
+from streamblr.linalg.arrays import Array, floats
+from streamblr.sequential import SequentialPosterior
+from streamblr.summaries.blocks import block_rows
 
 
 def _dense_blocks(X: Any) -> Iterator[tuple[slice, Array]]:

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from streamblr.core.arrays import Array, Mask
-from streamblr.core.prediction import quantile
-from streamblr.tables import arrays
-from streamblr.tables.columns import Kind
-from streamblr.tables.design import Design
+from streamblr.design import buffers
+from streamblr.design.columns import Kind
+from streamblr.design.labels import by_value, printable
+from streamblr.design.terms import Design
+from streamblr.inference.prediction import quantile
+from streamblr.linalg.arrays import Array, Mask
 from streamblr.tables.fits import Fit
 from streamblr.tables.flat import flat_columns, present_in
-from streamblr.tables.labels import by_value, printable
 
 
 def jsonable(values: Array) -> Any:
@@ -56,15 +56,15 @@ class Coefficients:
     @cached_property
     def _flat(self) -> pa.Table:
         columns = flat_columns(self.design, self.fits)
-        mean, se, dof = (arrays.floats(columns[name]) for name in ("mean", "se", "dof"))
+        mean, se, dof = (buffers.floats(columns[name]) for name in ("mean", "se", "dof"))
         reach = quantile(self.level, dof) * se
-        columns |= {"lower": arrays.from_numpy(mean - reach), "upper": arrays.from_numpy(mean + reach)}
+        columns |= {"lower": buffers.from_numpy(mean - reach), "upper": buffers.from_numpy(mean + reach)}
         table = pa.Table.from_arrays(list(columns.values()), list(columns))
         if self.design.settings.by is None:
             return table
         keys = columns["group"].to_pylist()
         rank = {key: i for i, key in enumerate(sorted(set(keys), key=by_value))}
-        return table.take(arrays.from_numpy(np.argsort([rank[key] for key in keys], kind="stable")))
+        return table.take(buffers.from_numpy(np.argsort([rank[key] for key in keys], kind="stable")))
 
     @property
     def _labels(self) -> list[str]:

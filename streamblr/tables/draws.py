@@ -4,10 +4,10 @@ from collections import defaultdict
 
 import numpy as np
 
-from streamblr.core.arrays import Array
+from streamblr.design.events import Event
+from streamblr.design.terms import Level
 from streamblr.errors import UndeterminedError
-from streamblr.tables.design import Level
-from streamblr.tables.events import Event
+from streamblr.linalg.arrays import Array
 from streamblr.tables.member import unseen_prior
 from streamblr.tables.state import State
 

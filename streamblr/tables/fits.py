@@ -7,12 +7,12 @@ from functools import cached_property
 
 import numpy as np
 
-from streamblr.core.arrays import Array, Indices, Mask
-from streamblr.core.blocks import Block, members_of
-from streamblr.core.gram import Indicators
-from streamblr.core.posterior import Posterior
-from streamblr.tables.design import Design, Level, Levels
-from streamblr.tables.encoding import Encoded
+from streamblr.design.chunks import Encoded
+from streamblr.design.terms import Design, Level, Levels
+from streamblr.inference.posterior import Posterior
+from streamblr.linalg.arrays import Array, Indices, Mask
+from streamblr.linalg.gram import Indicators
+from streamblr.summaries.blocks import Block, members_of
 from streamblr.tables.member import unseen_prior
 
 # Cells of working memory for a slice of rows.

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from streamblr.core.arrays import Array, Mask
-from streamblr.tables import arrays
-from streamblr.tables.design import Design
+from streamblr.design import buffers
+from streamblr.design.terms import Design
+from streamblr.linalg.arrays import Array, Mask
 from streamblr.tables.fits import Fit
 
 _PER_REGRESSION = ("noise_sd", "dof", "log_evidence")
@@ -65,12 +65,12 @@ def flat_columns(design: Design, fits: list[Fit], *, with_cov: bool = False) -> 
         "name": names,
     }
     columns = {
-        name: arrays.strings(texts[name], values) if name in texts else arrays.from_numpy(values)
+        name: buffers.strings(texts[name], values) if name in texts else buffers.from_numpy(values)
         for name, values in joined.items()
     }
     if with_cov:
-        offsets = arrays.from_numpy(np.cumsum(np.concatenate(lengths), dtype=np.int64))
+        offsets = buffers.from_numpy(np.cumsum(np.concatenate(lengths), dtype=np.int64))
         columns["cov"] = pa.LargeListArray.from_arrays(
-            offsets, arrays.from_numpy(np.concatenate(cov) if len(cov) != 2 else cov[1])
+            offsets, buffers.from_numpy(np.concatenate(cov) if len(cov) != 2 else cov[1])
         )
     return columns

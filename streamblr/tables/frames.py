@@ -6,16 +6,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from streamblr.core.arrays import Array
-from streamblr.core.prediction import Prediction
-from streamblr.core.threads import thread_map
-from streamblr.tables.columns import matches
-from streamblr.tables.design import Design
-from streamblr.tables.encoding import Chunk, encode
+from streamblr.design.chunks import Chunk, encode
+from streamblr.design.columns import matches
+from streamblr.design.settings import Settings
+from streamblr.design.terms import Design
+from streamblr.inference.prediction import Prediction
+from streamblr.io.arrow import Batches
+from streamblr.io.table import Unit
+from streamblr.linalg.arrays import Array
+from streamblr.runtime.threads import thread_map
 from streamblr.tables.fits import Predictor
-from streamblr.tables.readers.batches import Batches
-from streamblr.tables.readers.table import Unit
-from streamblr.tables.settings import Settings
 from streamblr.tables.tally import Tally
 
 T = TypeVar("T")

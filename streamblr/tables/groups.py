@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
 
-from streamblr.core.posterior import Posterior
-from streamblr.core.results import Results
-from streamblr.tables.labels import by_value, label
+from streamblr.design.labels import by_value, label
+from streamblr.inference.posterior import Posterior
+from streamblr.inference.results import Results
 from streamblr.tables.state import State
 
 # Gives the model's state for as long as its lock is held.

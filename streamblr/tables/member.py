@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from streamblr.core.arrays import Array
 from streamblr.core.live import Live
-from streamblr.core.posterior import Posterior, times
-from streamblr.core.prediction import Prediction
-from streamblr.core.results import by_target
-from streamblr.core.summary import Summary
-from streamblr.tables.design import Design, Level, Levels, united
-from streamblr.tables.events import Event, Row
+from streamblr.design.events import Event, Row
+from streamblr.design.terms import Design, Level, Levels, united
+from streamblr.inference.posterior import Posterior, times
+from streamblr.inference.prediction import Prediction
+from streamblr.inference.results import by_target
+from streamblr.linalg.arrays import Array
+from streamblr.summaries.dense import Summary
 from streamblr.tables.tally import widened
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")

@@ -6,14 +6,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from streamblr.core.arrays import Array
-from streamblr.core.prediction import quantile
+from streamblr.design import buffers
+from streamblr.design.chunks import Chunk
 from streamblr.errors import UsageError
-from streamblr.tables import arrays, frames, scan
-from streamblr.tables.encoding import Chunk
-from streamblr.tables.model import Model
-from streamblr.tables.readers.opening import text_options
-from streamblr.tables.sources import Source
+from streamblr.inference.prediction import quantile
+from streamblr.io import scan
+from streamblr.io.opening import text_options
+from streamblr.io.sources import Source
+from streamblr.linalg.arrays import Array
+from streamblr.model import Model
+from streamblr.tables import frames
 
 _RESULTS = ("prediction", "se", "lower", "upper")
 
@@ -25,13 +27,13 @@ def prediction_tables(
     predictor, targets = model.predictor(), model.settings.target_names
     names = [result if len(targets) == 1 else f"{target}_{result}" for target in targets for result in _RESULTS]
     if clash := [name for name in keep if name in names or keep.count(name) > 1]:
-        raise UsageError(f"--keep would give the output two columns called {clash[0]!r}.")
+        raise UsageError(f"`keep=` would give the output two columns called {clash[0]!r}.")
 
     def table_of(kept: list[Any], moments: Array) -> pa.Table:
         mean, se, _, dof = moments
         reach = quantile(level, dof) * se
         results = np.stack([mean, se, mean - reach, mean + reach], axis=1).reshape(len(names), mean.shape[1])
-        return pa.Table.from_arrays(kept + [arrays.from_numpy(values) for values in results], [*keep, *names])
+        return pa.Table.from_arrays(kept + [buffers.from_numpy(values) for values in results], [*keep, *names])
 
     def predict(chunk: Chunk) -> pa.Table:
         return table_of([chunk.table.column(name) for name in keep], frames.moments(predictor, chunk))

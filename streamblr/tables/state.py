@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from streamblr.core.forgetting import FADED, LIFETIME
-from streamblr.core.posterior import Posterior
+from streamblr.design.events import Event
+from streamblr.design.terms import Design, Level, Levels, united
 from streamblr.errors import DataError, UndeterminedError, UsageError
-from streamblr.tables.design import Design, Level, Levels, united
-from streamblr.tables.events import Event
+from streamblr.inference.posterior import Posterior
+from streamblr.summaries.forgetting import FADED, LIFETIME
 from streamblr.tables.fits import Fit, Predictor
 from streamblr.tables.member import Member
 from streamblr.tables.tally import Tally, require_groups, seen_only, widened
@@ -92,7 +92,7 @@ class State:
         if key not in self and not self._prior_predicts():
             raise UndeterminedError(
                 f"No row has had {self.design.settings.by} = {key!r}, and this prior learns its scale from the "
-                f"rows. To predict for new keys, state --prior-precision and --noise-precision."
+                f"rows. To predict for new keys, state `prior_precision=` and `noise_precision=`."
             )
         return self.member(key)
 

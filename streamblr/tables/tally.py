@@ -7,14 +7,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from streamblr.core.arrays import Mask
-from streamblr.core.blocks import summarise
-from streamblr.core.forgetting import FADED, LIFETIME
-from streamblr.core.summary import Summary
-from streamblr.core.threads import thread_map
+from streamblr.design.chunks import Chunk, encode
+from streamblr.design.terms import Design, Levels, united
 from streamblr.errors import DataError
-from streamblr.tables.design import Design, Levels, united
-from streamblr.tables.encoding import Chunk, encode
+from streamblr.linalg.arrays import Mask
+from streamblr.runtime.threads import thread_map
+from streamblr.summaries.blocks import summarise
+from streamblr.summaries.dense import Summary
+from streamblr.summaries.forgetting import FADED, LIFETIME
 
 # Summaries of all groups together may take this many bytes.
 MOST_BYTES = 2 << 30
@@ -25,7 +25,7 @@ def require_groups(design: Design, count: int, levels: Levels) -> None:
     if count > settings.max_groups:
         raise DataError(
             f"{settings.by!r} has more than the limit of {settings.max_groups:,} groups. If it is an ID, "
-            f"choose another --by; otherwise raise --max-groups."
+            f"choose another `by=`; otherwise raise `max_groups=`."
         )
     width = design.features(levels) + len(design.targets)
     if count > 1 and count * settings.forgetting.views * 8 * width**2 > MOST_BYTES:

@@ -16,7 +16,7 @@ from support import STATED, assert_identical, assert_same, fitted, houses, numbe
 import streamblr
 from streamblr import DataError, UsageError
 from streamblr.checks.verify import verify
-from streamblr.tables.files import File
+from streamblr.io.files import File
 
 
 @pytest.fixture
@@ -86,7 +86,7 @@ def test_a_changed_file_is_refused_until_it_is_restored(folder, suffix):
     save(numbers(50))
     before = fit(folder)
     save(numbers(60, seed=1))
-    with pytest.raises(DataError, match=rf"a\.{suffix} has changed.*--restart"):
+    with pytest.raises(DataError, match=rf"a\.{suffix} has changed.*`restart="):
         fit(folder)
     save(numbers(50))
     assert_identical(fit(folder), before)
@@ -241,7 +241,7 @@ def test_a_giant_row_group_resumes_midway(folder):
 
 def test_mostly_missing_rows_stop_the_run_and_leave_no_checkpoint(folder):
     write(folder / "a.parquet", numbers(100).append_column("rare", pa.array([1.0, 2.0, *[None] * 98])))
-    with pytest.raises(DataError, match=r"98 of 100 rows lack a value: 'rare' in 98.*--allow-missing"):
+    with pytest.raises(DataError, match=r"98 of 100 rows lack a value: 'rare' in 98.*`allow_missing="):
         fit(folder, checkpoint_every=0)
     assert not (folder.parent / "m.blr").exists()
     assert fit(folder, allow_missing=True).n_rows == fit(folder).n_rows == 2

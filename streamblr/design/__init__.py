@@ -1,0 +1,1 @@
+"""From named values to rows of numbers: settings, formulas, kinds, levels and times."""

@@ -1,0 +1,234 @@
+"""From a chunk of an Arrow table to a block of numbers, with its levels and groups."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+import pyarrow as pa
+
+from streamblr.design import buffers, values
+from streamblr.design.columns import Kind
+from streamblr.design.expressions import WALL, Factor
+from streamblr.design.labels import by_value
+from streamblr.design.numeric import numeric_of
+from streamblr.design.terms import Design, Level, Levels, Term
+from streamblr.errors import DataError
+from streamblr.linalg.arrays import LARGEST, UNUSABLE, Array, Indices, Mask, scratch, suspect, unusable
+from streamblr.linalg.gram import Indicators
+from streamblr.summaries.blocks import Block
+
+
+class Chunk(NamedTuple):
+    """Columns under the model's names, where they came from, and how to name a row of them there."""
+
+    table: pa.Table
+    source: str
+    locate: Callable[[int], str]
+
+    def part(self, start: int, rows: int) -> Chunk:
+        return Chunk(self.table.slice(start, rows), self.source, lambda row: self.locate(start + row))
+
+
+@dataclass
+class Encoded:
+    """The usable rows of a chunk. The block lives in the thread's scratch memory, until its next chunk."""
+
+    block: Block
+    levels: Levels  # those that occur
+    keys: list[str]  # the groups that occur
+    groups: Indices | None
+    kept: Indices | None  # the block's rows in the chunk, unless that is all of them
+    skipped: int
+    missing: dict[str, int]
+
+
+class _Labelled(NamedTuple):
+    codes: Indices
+    labels: list[Any]
+
+
+def compacted(
+    codes: Indices, size: int, labels_of: Callable[[Indices], list[Any]], order: Any = list, overwrite: bool = False
+) -> _Labelled:
+    """Codes into the distinct labels that occur. Two codes may turn out to have one label."""
+    if size > 4 * len(codes) + 1024:
+        used, codes = np.unique(codes, return_inverse=True)
+        slots, size = np.arange(len(used)), len(used)
+    else:
+        used = slots = np.flatnonzero(np.bincount(codes, minlength=size))
+    found = labels_of(used)
+    labels = order(dict.fromkeys(found))
+    if labels == found and (len(slots) == 0 or slots[-1] == len(slots) - 1):
+        return _Labelled(codes, labels)
+    recode = np.zeros(size, np.intp)
+    recode[slots] = list(map({label: i for i, label in enumerate(labels)}.__getitem__, found))
+    return _Labelled(np.take(recode, codes, out=codes if overwrite else None, mode="clip"), labels)
+
+
+def _sorted(labels: Iterable[str | None]) -> list[str | None]:
+    """In the order of a term's levels, so that the codes need no second pass."""
+    return sorted(labels, key=lambda label: (np.inf, "\U0010ffff") if label is None else by_value(label))
+
+
+class _Inputs(dict[Any, Array]):
+    """Each numeric column's row of the buffer, looked up when it is asked for."""
+
+    def __init__(self, buffer: Array, slots: dict[str, slice]) -> None:
+        self._buffer, self._slots = buffer, slots
+
+    def __missing__(self, name: str) -> Array:
+        return np.asarray(self._buffer[self._slots[name].start])
+
+
+class _Encoder:
+    def __init__(self, design: Design, chunk: Chunk, targets: bool, learning: bool) -> None:
+        self.design, self.chunk, self.learning = design, chunk, learning
+        self.rows = chunk.table.num_rows
+        self.numeric = numeric_of(design, targets)
+        self.columns = self.numeric.columns
+        self.missing: dict[str, Mask] = {}
+        self.kept: Indices | None = None
+        self.numbers: dict[Any, Array] = {}
+        self.labelled: dict[str, _Labelled] = {}
+
+    def _refuse(self, name: str, row: int, problem: str) -> NoReturn:
+        where = self.chunk.locate(row if self.kept is None else int(self.kept[row]))
+        raise DataError(f"{self.chunk.source}, {where}: {name!r} {problem}")
+
+    def _read(self) -> Array:
+        buffer, self.missing = self.numeric.read(self.chunk.table, self.chunk.source)
+        if suspect(buffer[1:]):
+            for name, slot in self.numeric.slots.items():
+                if (bad := unusable(buffer[slot])) is not None:
+                    self._sort_out(name, np.logical_or.reduce(bad), buffer[slot])
+        for name in self.numeric.labelled:
+            if name in self.design.taken_for_text and pa.types.is_floating(self.chunk.table.schema.field(name).type):
+                self._require_no_number(name)
+            codes, labels = self.labelled[name] = self._label(name, self.chunk.table.column(name))
+            if None in labels:
+                self.missing[name] = codes == labels.index(None)
+        return buffer
+
+    def _require_no_number(self, name: str) -> None:
+        numbers = (buffers.floats(part) for part in self.chunk.table.column(name).cast(pa.float64()).chunks)
+        if not all(np.isnan(part).all() for part in numbers):
+            raise DataError(
+                f"{self.chunk.source}: column {name!r} holds floats, and earlier data held text there. Store it "
+                f"alike everywhere or, if these numbers are levels, name it in `categorical=`."
+            )
+
+    def _sort_out(self, name: str, bad: Mask, out: Array) -> None:
+        """NaN is missing, like null. Infinity is an error."""
+        rows = np.flatnonzero(bad & ~self.missing[name] if name in self.missing else bad)
+        if len(endless := rows[(np.abs(out[:, rows]) > LARGEST).any(axis=0)]):
+            value = out[np.nanargmax(np.abs(out[:, endless[0]])), endless[0]]
+            self._refuse(name, endless[0], f"is {value:g}, infinite or too large. Correct it or make it null.")
+        self.missing[name] = self.missing[name] | bad if name in self.missing else bad
+
+    def _label(self, name: str, column: pa.ChunkedArray) -> _Labelled:
+        mine = [any(factor.name == name for factor in term.categorical) for term in self.design.sparse]
+        in_term = any(mine)
+
+        def labels_of(codes: Indices) -> list[str | None]:
+            # An ID column is refused before its values become Python strings. Half might be in skipped rows.
+            if self.learning and len(codes) > 2 * self.design.settings.max_coefficients:
+                self.design.require_room([range(len(codes) * own) for own in mine], self.chunk.source)
+            return coded.labels(codes)
+
+        try:
+            coded = values.Coded(column)
+            return compacted(coded.codes, coded.size, labels_of, _sorted if in_term else list, True)
+        except values.Unfit as error:
+            raise error.of(name, self.chunk.source) from None
+
+    def _computed(self, factors: tuple[Factor, ...]) -> Array:
+        with np.errstate(all="ignore"):
+            product: Array = reduce(np.multiply, (factor.evaluate(self.numbers) for factor in factors))
+        if (bad := unusable(product)) is not None:
+            row = int(bad.argmax())
+            given = ", ".join(f"{name} = {self.numbers[name][row]:g}" for f in factors for name in f.inputs)
+            name = ":".join(factor.name for factor in factors)
+            self._refuse(name, row, f"is {UNUSABLE} at {given}. Correct the row or change the formula.")
+        return product
+
+    def _categories(self, factor: Factor) -> _Labelled:
+        if factor.column in self.labelled:
+            codes, labels = self.labelled[factor.column]
+            if self.kept is None:
+                return _Labelled(codes, labels)
+            return compacted(codes[self.kept], len(labels), lambda used: [labels[i] for i in used.tolist()], list, True)
+        if factor.column and self.columns[factor.column].kind is not Kind.NUMBER:
+            column = self.chunk.table.column(factor.column)
+            return self._label(factor.name, column if self.kept is None else column.take(buffers.from_numpy(self.kept)))
+        return self._label(factor.name, pa.chunked_array([buffers.from_numpy(self._computed((factor,)))]))
+
+    def _indicators(self, term: Term) -> tuple[Indicators, list[Level]]:
+        codes, labels = self._categories(term.categorical[0])
+        levels: list[Level] = [(label,) for label in labels]
+        for factor in term.categorical[1:]:
+            own, labels = self._categories(factor)
+
+            def cells(used: Indices, levels: list[Level] = levels, labels: list[str] = labels) -> list[Level]:
+                return [(*levels[cell // len(labels)], labels[cell % len(labels)]) for cell in used.tolist()]
+
+            codes, levels = compacted(codes * len(labels) + own, len(levels) * len(labels), cells)
+        multiplier = self._computed(term.numeric).copy() if term.numeric else None
+        return Indicators(codes, len(levels), multiplier), levels
+
+    def encode(self) -> Encoded:
+        design, settings = self.design, self.design.settings
+        buffer, slots, width = self._read(), self.numeric.slots, self.numeric.width
+        gone = reduce(np.logical_or, self.missing.values()) if self.missing else None
+        skipped = 0 if gone is None else int(np.count_nonzero(gone))
+        missing = {name: int(np.count_nonzero(rows)) for name, rows in self.missing.items()}
+        if settings.weight in slots and (idle := buffer[slots[settings.weight].start] <= 0).any():
+            weights = buffer[slots[settings.weight].start]
+            if (negative := (weights < 0) & (True if gone is None else ~gone)).any():
+                self._refuse(settings.weight, int(negative.argmax()), "is negative. A weight must be 0 or more.")
+            gone = idle if gone is None else gone | idle
+        block = Block(buffer[: 1 + width])
+        if gone is not None:
+            special = self.numeric.computed or design.sparse or settings.weight or settings.by or settings.forgetting
+            if self.learning and not special and 3 * skipped < self.rows:
+                block.dropped = np.flatnonzero(gone)  # cheaper than moving all the other rows
+            else:
+                self.kept = np.flatnonzero(~gone)
+                buffer = np.take(buffer, self.kept, 1, scratch("kept", len(buffer), len(self.kept)), "clip")
+                block.values = buffer[: 1 + width]
+        if not len(block):
+            return Encoded(block, design.no_levels(), [], None, self.kept, skipped, missing)
+
+        self.numbers = _Inputs(buffer, slots)
+        for name in design.clocks & slots.keys():
+            self.numbers[name, WALL] = values.wall_clock(self.numbers[name], self.columns[name].zone)
+        for row, factors in self.numeric.computed.items():
+            buffer[row] = self._computed(factors)
+        # Copies, since either may also be a feature, which is shifted in place.
+        block.weights, block.times = (
+            self.numbers[name].copy() if name in slots else None for name in (settings.weight, settings.time)
+        )
+        levels = []
+        for term in design.sparse:
+            indicators, own = self._indicators(term)
+            block.sparse.append(indicators)
+            levels.append(own)
+        if levels:
+            if self.learning:
+                design.require_room(levels, self.chunk.source)
+            block.order = design.order(levels, width - design.dense_width)
+        groups, keys = None, [""]
+        if settings.by is not None:
+            groups, keys = self._categories(Factor(settings.by))
+        return Encoded(block, levels, keys, groups, self.kept, skipped, missing)
+
+
+def encode(design: Design, chunk: Chunk, *, targets: bool = True, learning: bool = False) -> Encoded:
+    """Rows with a missing value are left out and counted. Without `targets`, only the features are read.
+
+    For `learning`, the limit on coefficients holds, and the block may mark rows as dropped instead.
+    """
+    return _Encoder(design, chunk, targets, learning).encode()

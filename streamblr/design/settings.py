@@ -1,0 +1,178 @@
+"""What the user said about a model, checked for contradictions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from streamblr.design.columns import folded
+from streamblr.design.formula import FactorText, TermText, parse
+from streamblr.errors import UsageError
+from streamblr.inference.priors import Prior
+from streamblr.summaries.forgetting import Forgetting
+
+MAX_COEFFICIENTS = 4_096
+MAX_GROUPS = 100_000
+_LIMITS = ("max_coefficients", "max_groups")
+_PRIOR = tuple(field.name for field in fields(Prior))
+
+
+def flag(option: str) -> str:
+    return f"`{option}=`"
+
+
+def _names(option: str, value: str | Iterable[str] | None) -> tuple[str, ...]:
+    names = () if value is None else tuple(value) if isinstance(value, Iterable) else (value,)
+    names = (value,) if isinstance(value, str) else names
+    if not all(isinstance(name, str) and name for name in names):
+        raise UsageError(f"{flag(option)} takes column names, not {value!r:.80}.")
+    if len(set(names)) < len(names):
+        raise UsageError(f"{flag(option)} names {max(names, key=names.count)!r} twice.")
+    return names
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`terms` is None until the first data say what 'every other column' is."""
+
+    targets: tuple[FactorText, ...]
+    terms: tuple[TermText, ...] | None
+    formula: str | None
+    categorical: tuple[str, ...]
+    weight: str | None
+    by: str | None
+    time: str | None
+    intercept: bool
+    forgetting: Forgetting
+    prior: Prior
+    max_coefficients: int
+    max_groups: int
+
+    @classmethod
+    def of(
+        cls,
+        target: Any = None,
+        features: Any = None,
+        *,
+        formula: str | None = None,
+        categorical: Any = None,
+        weight: str | None = None,
+        by: str | None = None,
+        time: str | None = None,
+        intercept: bool = True,
+        half_life: Any = None,
+        max_coefficients: int = MAX_COEFFICIENTS,
+        max_groups: int = MAX_GROUPS,
+        **prior: Any,
+    ) -> Settings:
+        terms: tuple[TermText, ...] | None
+        if formula is not None:
+            if target is not None or features is not None:
+                raise UsageError("`formula=` names the target and the features, so drop `target=` and `features=`.")
+            targets, terms, implied = parse(formula)
+            intercept = intercept and implied
+        elif not (targets := tuple((name, True) for name in _names("target", target))):
+            raise UsageError("A new model needs `target=` or `formula=`.")
+        else:
+            terms = None if features is None else tuple(((name, True),) for name in _names("features", features))
+        for option, name in ("weight", weight), ("by", by), ("time", time):
+            if name is not None and not (name and isinstance(name, str)):
+                raise UsageError(f"{flag(option)} takes one column name, not {name!r:.80}.")
+        levels = tuple(sorted(_names("categorical", categorical)))
+        forgetting = Forgetting.parse(half_life)
+        return cls(
+            *(
+                targets,
+                terms,
+                formula,
+                levels,
+                weight,
+                by,
+                time,
+                bool(intercept),
+                forgetting,
+                Prior.of(prior),
+            ),
+            *(max_coefficients, max_groups),
+        )
+
+    def __post_init__(self) -> None:
+        if self.forgetting.timed != (self.time is not None):
+            raise UsageError("`time=` and a `half_life=` that is a duration, such as 7d, go together.")
+        for limit in _LIMITS:
+            if not isinstance(value := getattr(self, limit), int) or value < 1:
+                raise UsageError(f"{flag(limit)} must be a positive integer, not {value!r}.")
+        if self.terms == () and not self.intercept:
+            raise UsageError("The model has no coefficient. Name a feature or keep the intercept.")
+        for target in self.targets:
+            if any(target in term for term in self.terms or ()) or target[0] in (self.by, *self.categorical):
+                raise UsageError(f"{target[0]!r} is the target, so it cannot be a feature, a category or `by=`.")
+
+    @property
+    def target_names(self) -> list[str]:
+        return [text for text, _ in self.targets]
+
+    def with_every_other(self, available: Iterable[str]) -> Settings:
+        """These settings with, as features, each available column that has no other role."""
+        available = list(available)
+        roles = [name for name in (*self.target_names, self.weight, self.by) if name is not None]
+        loose = {folded(name) for name in roles if name not in available}
+        features = [name for name in available if name not in roles and folded(name) not in loose]
+        return replace(self, terms=tuple(((name, True),) for name in dict.fromkeys(features)))
+
+    def options(self) -> dict[str, Any]:
+        """The options as they stand, for comparing and for messages."""
+        plain = self.formula is None
+        options = {
+            "target": self.target_names if plain else None,
+            "features": [term[0][0] for term in self.terms] if plain and self.terms is not None else None,
+            "half_life": str(self.forgetting) if self.forgetting else None,
+        }
+        options |= {name: getattr(self, name) for name in ("formula", "weight", "by", "time", "intercept", *_LIMITS)}
+        return options | {"categorical": list(self.categorical)} | {name: getattr(self.prior, name) for name in _PRIOR}
+
+    def confirmed(self, given: Mapping[str, Any], where: str, categories: Iterable[str]) -> Settings:
+        """These settings with any new limits, provided that no other option in `given` contradicts them."""
+        stored = self.options()
+        prior = {name: value for name, value in given.items() if name in _PRIOR or name not in stored}
+        for option, value in given.items():
+            if option in _LIMITS:
+                continue
+            if option in prior:
+                same = getattr(Prior.of(prior), option) == stored[option]
+            elif option == "formula" and self.formula is not None:
+                same = value == self.formula or parse(value)[:2] == (self.targets, self.terms)
+            elif option == "half_life":
+                same = Forgetting.parse(value) == self.forgetting
+            elif option == "categorical":
+                same = set(map(folded, _names(option, value))) <= set(map(folded, [*categories, *self.categorical]))
+            elif option in ("target", "features"):
+                same = list(_names(option, value)) == stored[option]
+            else:
+                same = value == stored[option]
+            if not same:
+                way_out = "Change a prior with `tune()`" if option in _PRIOR else "Start over with `restart=True`"
+                had = "none" if stored[option] in (None, []) else f"{stored[option]!r:.200}"
+                raise UsageError(
+                    f"{flag(option)} {value!r:.200} contradicts {where}, which has {had}. {way_out}, "
+                    f"or leave the option out."
+                )
+        return replace(self, **{limit: given[limit] for limit in _LIMITS if limit in given})
+
+    def require_same_model(self, other: Settings) -> None:
+        """For merging. The order of the terms and the limits may differ."""
+        for name in ("targets", "terms", "weight", "by", "time", "intercept", "forgetting", "prior"):
+            mine, theirs = getattr(self, name), getattr(other, name)
+            if name == "terms":
+                if mine is None or theirs is None:
+                    continue
+                mine, theirs = (sorted(":".join(text for text, _ in term) for term in side) for side in (mine, theirs))
+            elif name == "targets":
+                mine, theirs = self.target_names, other.target_names
+            if mine != theirs:
+                what = {"terms": "features", "forgetting": "half-life"}.get(name, name)
+                raise UsageError(
+                    f"Cannot merge models that differ in their {what}: {mine!s:.300} against {theirs!s:.300}. "
+                    + ("Give them one prior with `tune()`." if name == "prior" else "Fit them alike.")
+                )

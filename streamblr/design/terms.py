@@ -1,0 +1,245 @@
+"""A model's terms once the types of its columns are known, and where each one's coefficients lie."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from streamblr.design.columns import Column, Kind, matches
+from streamblr.design.expressions import Factor
+from streamblr.design.labels import by_value
+from streamblr.design.settings import Settings
+from streamblr.errors import DataError, UsageError
+from streamblr.inference.layout import INTERCEPT, NUMERIC, Layout
+from streamblr.inference.penalty import Penalty
+from streamblr.linalg.arrays import Indices
+from streamblr.summaries.blocks import block_rows
+
+# One label for each of a term's categorical factors.
+Level = tuple[str, ...]
+# For each categorical term, its levels in order.
+Levels = list[list[Level]]
+Describe = Callable[[list[str]], dict[str, Column | None]]
+
+
+def in_order(levels: set[Level]) -> list[Level]:
+    return sorted(levels, key=lambda level: tuple(map(by_value, level)))
+
+
+def united(mine: Levels, theirs: Levels) -> Levels:
+    """`mine` itself if it holds them all."""
+    if all(set(b) <= set(a) for a, b in zip(mine, theirs, strict=True)):
+        return mine
+    return [in_order({*a, *b}) for a, b in zip(mine, theirs, strict=True)]
+
+
+@dataclass(frozen=True)
+class Term:
+    """A product of factors. With any categorical one it has a coefficient for each level."""
+
+    factors: tuple[Factor, ...]
+    numeric: tuple[Factor, ...]
+    categorical: tuple[Factor, ...]
+    width: int  # of a vector column, else 0
+
+    @property
+    def name(self) -> str:
+        return ":".join(factor.name for factor in self.factors)
+
+    @property
+    def column(self) -> str | None:
+        """The column that this term is, unless it is computed."""
+        return self.factors[0].column if len(self.factors) == 1 else None
+
+    def level_name(self, level: Level) -> str:
+        labels = iter(level)
+        return ":".join(f"{f.name}={next(labels)}" if f in self.categorical else f.name for f in self.factors)
+
+
+def _columns(settings: Settings, describe: Describe) -> dict[str, Column]:
+    """Each column's kind follows from its role where that settles it, and otherwise from the data."""
+    targets = [Factor(*target) for target in settings.targets]
+    factors = [Factor(*factor) for term in settings.terms or () for factor in term]
+    computed = [factor for factor in factors if factor.column is None] + targets
+    numeric = {name for factor in computed for name in factor.inputs} | {settings.weight, settings.time}
+    clocks = {name for factor in computed for name in factor.clocks}
+    names = [name for factor in factors + targets for name in factor.inputs]
+    names = list(dict.fromkeys(names + [name for name in (settings.weight, settings.by, settings.time) if name]))
+    forced = set()
+    for name in settings.categorical:
+        if not (found := matches(name, names)):
+            raise UsageError(f"`categorical=` names {name!r}, which is not among the features.")
+        forced.add(names[found[0]])
+    plain = {factor.column for factor in factors if not factor.categorical} - forced
+    described = describe([name for name in names if name in numeric or name in plain])
+    columns = {}
+    for name in names:
+        column = described.get(name, Column(Kind.CATEGORY))
+        if name in clocks and not (column and column.kind is Kind.TIME):
+            column = Column(Kind.TIME)
+        elif column is None or (name in numeric and column.kind is Kind.CATEGORY):
+            column = Column(Kind.TIME if name == settings.time else Kind.NUMBER)
+        if column.width and (name in numeric or any(len(t) > 1 and (name, True) in t for t in settings.terms or ())):
+            raise DataError(f"Column {name!r} holds vectors, which can only be plain features.")
+        columns[name] = column
+    return columns
+
+
+class Design:
+    def __init__(self, settings: Settings, columns: dict[str, Column]) -> None:
+        self.settings, self.columns = settings, columns
+        self.targets = [Factor(*target) for target in settings.targets]
+        self.terms = [self._term(tuple(Factor(*factor) for factor in term)) for term in settings.terms or ()]
+        self.dense = [term for term in self.terms if not term.categorical]
+        self.sparse = [term for term in self.terms if term.categorical]
+        self.dense_width = sum(term.width or 1 for term in self.dense)
+        self.require_room(self.no_levels(), "The model")
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Design, (self.settings, self.columns)
+
+    @classmethod
+    def resolve(cls, settings: Settings, available: Sequence[str], describe: Describe) -> Design:
+        """From the first data: their column names, and a way to ask for some columns' kinds."""
+        if settings.terms is None:
+            settings = settings.with_every_other(available)
+        return cls(settings, _columns(settings, describe))
+
+    def _term(self, factors: tuple[Factor, ...]) -> Term:
+        def is_categorical(factor: Factor) -> bool:
+            if factor.categorical or factor.column is None:
+                return factor.categorical
+            forced = any(matches(name, [factor.column]) for name in self.settings.categorical)
+            return forced or self.columns[factor.column].kind is Kind.CATEGORY
+
+        categorical = tuple(filter(is_categorical, factors))
+        numeric = tuple(factor for factor in factors if factor not in categorical)
+        return Term(factors, numeric, categorical, self.columns[factors[0].column].width if factors[0].column else 0)
+
+    @cached_property
+    def inputs(self) -> dict[str, Column]:
+        """The columns that a prediction needs."""
+        used = {name for term in self.terms for factor in term.factors for name in factor.inputs}
+        return {name: column for name, column in self.columns.items() if name in used or name == self.settings.by}
+
+    @cached_property
+    def has_plain_rows(self) -> bool:
+        """Whether each term is a column of numbers or levels as it stands, for one target without a clock."""
+        plain = (Column(Kind.NUMBER), Column(Kind.CATEGORY))
+        columns = [term.column for term in self.terms] + [target.column for target in self.targets]
+        as_stored = all(name is not None and self.columns[name] in plain for name in columns)
+        return as_stored and len(self.targets) == 1 and self.settings.time is None
+
+    @cached_property
+    def taken_for_text(self) -> set[str]:
+        """The columns that are categories because of their type, and not because the user said so."""
+        plain = {factor.column for term in self.sparse for factor in term.categorical if not factor.categorical}
+        return {name for name in plain if name and not any(matches(c, [name]) for c in self.settings.categorical)}
+
+    @cached_property
+    def clocks(self) -> set[str]:
+        factors = [factor for term in self.terms for factor in term.factors] + self.targets
+        return {name for factor in factors for name in factor.clocks}
+
+    @cached_property
+    def zoned(self) -> set[str]:
+        """The clocks for which a time without a zone, if taken as UTC, would tell the wrong hour."""
+        return {name for name in self.clocks if self.columns[name].zone not in (None, "UTC", "+00:00")}
+
+    @cached_property
+    def chunk_rows(self) -> int:
+        """Levels and groups cost the same for a chunk of any size, so their chunks are long."""
+        width = self.dense_width + len(self.targets) + len(self.sparse)
+        rows = block_rows(width)
+        if self.settings.by is not None:
+            return max(rows, min(1_000_000, 10_000_000 // width))
+        return max(rows, min(500_000, 5_500_000 // width)) if self.sparse else rows
+
+    def no_levels(self) -> Levels:
+        return [[] for _ in self.sparse]
+
+    def features(self, levels: Levels) -> int:
+        return self.dense_width + sum(map(len, levels))
+
+    def require_room(self, levels: Sequence[Sequence[object]], source: str) -> None:
+        limit, counts = self.settings.max_coefficients, [len(each) for each in levels]
+        if self.settings.intercept + self.dense_width + sum(counts) <= limit:
+            return
+        cause = f"it has {self.dense_width:,} numeric features. Use fewer"
+        if counts and max(counts) > self.dense_width:
+            name = self.sparse[counts.index(max(counts))].name
+            cause = f"{name!r} has {max(counts):,} levels or more. If it is an ID, leave it out with `features=`"
+        raise DataError(f"{source} exceeds the limit of {limit:,} coefficients: {cause}, or raise `max_coefficients=`.")
+
+    def spans(self, levels: Levels) -> list[range]:
+        """Each term's features."""
+        sizes, spans, start = iter(levels), [], 0
+        for term in self.terms:
+            spans.append(range(start, start := start + (len(next(sizes)) if term.categorical else term.width or 1)))
+        return spans
+
+    def order(self, levels: Levels, targets: int) -> Indices:
+        """For each feature and target, its place in a block: the categorical terms first."""
+        spans = list(zip(self.terms, self.spans(levels), strict=True))
+        held = [i for sparse in (True, False) for term, span in spans if bool(term.categorical) == sparse for i in span]
+        return np.argsort([*held, *range(len(held), len(held) + targets)])
+
+    def positions(self, some: Levels, levels: Levels, targets: int = 0) -> Indices:
+        """Where the features for `some` of the levels, and then the targets, lie among those for all."""
+        positions: list[int] = []
+        pairs = zip(some, levels, strict=True)
+        for term, span in zip(self.terms, self.spans(levels), strict=True):
+            if term.categorical:
+                own, every = next(pairs)
+                positions += map(dict(zip(every, span, strict=True)).__getitem__, own)
+            else:
+                positions += span
+        return np.array([*positions, *range(self.features(levels), self.features(levels) + targets)], np.intp)
+
+    def _contrasts(self, levels: Levels) -> list[tuple[Indices, Indices]]:
+        """A categorical term's columns add up to those of each simpler term with the same numeric part."""
+        each = iter(levels)
+        blocks: list[tuple[set[str], list[str], list[Level], range]] = []
+        if self.settings.intercept:
+            blocks.append((set(), [], [()], range(-1, 0)))
+        for term, span in zip(self.terms, self.spans(levels), strict=True):
+            names = [factor.name for factor in term.categorical]
+            blocks.append(({factor.name for factor in term.numeric}, names, next(each) if names else [()], span))
+        blocks.sort(key=lambda block: len(block[1]))
+        contrasts = []
+        for i, (numeric, names, own, span) in enumerate(blocks):
+            for other_numeric, other_names, _, other in blocks[:i] if names else []:
+                if other_numeric == numeric:
+                    margins = defaultdict(list)
+                    for level, feature in zip(own, span, strict=True):
+                        margins[tuple(v for n, v in zip(names, level, strict=True) if n in other_names)].append(feature)
+                    contrasts += [(1 + np.array(margin), 1 + np.array(other, np.intp)) for margin in margins.values()]
+        return contrasts
+
+    def layout(self, levels: Levels) -> Layout:
+        names, terms, families = [INTERCEPT], [INTERCEPT], []
+        each = enumerate(levels, 1)
+        for term in self.terms:
+            family, own = next(each) if term.categorical else (NUMERIC, [])
+            if term.categorical:
+                added = [term.level_name(level) for level in own]
+            else:
+                added = [f"{term.name}[{i}]" for i in range(term.width)] or [term.name]
+            names += added
+            terms += [term.name] * len(added)
+            families += [family] * len(added)
+        categorical = tuple(term.name for term in self.sparse)
+        contrasts = () if self.settings.prior.automatic else tuple(self._contrasts(levels))
+        kinds = np.array(families, np.intp)
+        return Layout(self.settings.intercept, len(self.targets), names, terms, kinds, categorical, contrasts)
+
+    def penalty(self, levels: Levels) -> Penalty:
+        return self.settings.prior.expand(self.layout(levels)) if any(levels) else self._bare_penalty
+
+    @cached_property
+    def _bare_penalty(self) -> Penalty:
+        return self.settings.prior.expand(self.layout(self.no_levels()))

@@ -1,0 +1,1 @@
+"""From a summary and a prior to a posterior and its predictions."""

@@ -1,0 +1,89 @@
+"""Which reader an input needs. Its first bytes decide, not its name."""
+
+import atexit
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from streamblr.design.columns import Column
+from streamblr.design.expressions import Factor
+from streamblr.design.settings import Settings
+from streamblr.design.terms import Design
+from streamblr.errors import DataError, UsageError
+from streamblr.io.arrow import Batches
+from streamblr.io.files import File, Pipe, reading
+from streamblr.io.parquet import IsCheckpoint, Parquet
+from streamblr.io.sources import Source
+from streamblr.io.table import Table
+
+# The keyword arguments of `text.TextOptions`.
+TEXT_OPTIONS = ("encoding", "delimiter", "decimal", "date_format")
+
+
+def text_options(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, str]:
+    """The options that the model was fitted with, under any that are given now."""
+    if unknown := [name for name in given if name not in TEXT_OPTIONS]:
+        raise UsageError(f"There is no option {unknown[0]!r}.")
+    return {name: value for name in TEXT_OPTIONS if (value := given.get(name) or stored.get(name))}
+
+
+def _spooled(pipe: Pipe) -> File:
+    """A format with its index at the end cannot be read from a pipe."""
+    with tempfile.NamedTemporaryFile(prefix="streamblr-", delete=False) as copy:
+        atexit.register(os.unlink, copy.name)
+        shutil.copyfileobj(pipe, copy, 1 << 20)
+        return File(copy.name, copy.tell(), "")
+
+
+def open_table(source: Source, options: Mapping[str, str], hints: Sequence[str]) -> Table:
+    """`hints` are column names that help to find the header of a text file."""
+    if not isinstance(source, File | Pipe):
+        return Batches.of(source)
+    with reading(source.path):
+        magic = source.peek(8)
+        if magic.startswith((b"PAR1", b"ARROW1")):
+            file = _spooled(source) if isinstance(source, Pipe) else source
+            return Parquet(file, source.path) if magic.startswith(b"PAR1") else Batches.ipc_file(file, source.path)
+        if magic.startswith(b"\xff\xff\xff\xff"):
+            return Batches.ipc_stream(source)
+        if not magic and isinstance(source, Pipe):
+            raise DataError(f"Nothing came through {source.path}. Check the command that feeds it.")
+        if not magic:
+            raise EOFError("it is empty")
+        if magic.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+            raise DataError(f"{source.path} is a spreadsheet or a ZIP archive. Save or unpack it as CSV.")
+        if re.search(r"(?i)\.(parquet|parq|pq|arrows?|feather|ipc)$", source.path):
+            raise OSError("it does not start like a Parquet or Arrow file")
+        from streamblr.io.text import TextOptions
+        from streamblr.io.text.reader import Text
+
+        return Text(source, TextOptions(**options), hints)
+
+
+def first_design(
+    settings: Settings, sources: Sequence[Source], open_one: Callable[[Source, list[str]], Table]
+) -> Design | None:
+    """The design that the first input implies. A column that is empty there takes its kind from a later one."""
+    factors = [*settings.targets, *(factor for term in settings.terms or () for factor in term)]
+    hints = [name for factor in factors for name in Factor(*factor).inputs]
+
+    def tables() -> Iterator[Table]:
+        for source in sources:
+            with suppress(IsCheckpoint):
+                yield open_one(source, hints)
+
+    later = tables()
+    if (first := next(later, None)) is None:
+        return None
+
+    def describe(names: list[str]) -> dict[str, Column | None]:
+        found = first.describe(names)
+        while (unknown := [name for name in names if found[name] is None]) and (table := next(later, None)):
+            found |= table.describe(unknown)
+        return found
+
+    return Design.resolve(settings, first.features(), describe)

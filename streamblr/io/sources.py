@@ -1,0 +1,242 @@
+"""From what the user names, such as folders, globs and URIs, to the inputs themselves."""
+
+from __future__ import annotations
+
+import fnmatch
+import glob
+import io
+import os
+import re
+import stat
+import sys
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import unquote
+
+from streamblr.errors import DataError, UsageError
+from streamblr.io.files import (
+    File,
+    Pipe,
+    is_remote,
+    locate,
+    reading,
+    remote_stamp,
+    retrying,
+    split_uri,
+    stamp_of,
+)
+from streamblr.ledger.entries import Partition
+from streamblr.runtime.threads import thread_map
+
+# A file, a pipe, or any object with `__arrow_c_stream__`.
+Source = Any
+
+_DATA = re.compile(r"(?i)\.(parquet|parq|pq|arrows?|feather|ipc|(csv|tsv|jsonl|ndjson)(\.(gz|bz2|zst|lz4|xz))?)$")
+_UNFINISHED = re.compile(r"(?i)(\.(tmp|temp|part|partial|crdownload|lock|bak)|~)$")
+# Never tables, even when named: a shell expands data/* to these too.
+_BESIDE_DATA = re.compile(
+    r"(?i)(\.(blr|blr\.journal(-\w+)?|crc|md|rst|py|html?)|[/\\](_SUCCESS|(README|LICEN[CS]E|NOTES)(\.txt)?))$"
+)
+_MAGIC = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
+_MANAGED = {
+    "Delta": r"(^|/)_delta_log(/|$)",
+    "Iceberg": r"(^|/)metadata/[^/]*\.metadata\.json(\.gz)?$",
+    "Hudi": r"(^|/)\.hoodie(/|$)",
+}
+
+
+def partition_of(path: str) -> Partition:
+    """The hive values in the folders right above a file, which do not depend on how the file was named."""
+    pairs = []
+    for folder in reversed(path.replace(os.sep, "/").split("/")[:-1]):
+        key, equals, value = folder.partition("=")
+        if not (key and equals):
+            break
+        pairs.append((unquote(key), None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)))
+    return tuple(reversed(pairs))
+
+
+def _hidden(name: str) -> bool:
+    return name.startswith((".", "~$")) or (name.startswith("_") and "=" not in name)
+
+
+def _refuse_managed(root: str, relative: str) -> None:
+    for kind, pattern in _MANAGED.items():
+        if re.search(pattern, relative):
+            raise DataError(
+                f"{root} holds a table in the {kind} format, whose folder also keeps deleted rows. Read it "
+                f"with its own library and pipe it in as an Arrow stream (streamblr fit - ...), or pass "
+                f"its Arrow reader to streamblr.fit."
+            )
+
+
+def _local(path: str, status: os.stat_result) -> File:
+    return File(path, status.st_size, stamp_of(status), status.st_mtime, partition_of(path), inode=status.st_ino)
+
+
+def _walk(folder: str, root: str, visited: set[tuple[int, int]]) -> Iterator[File]:
+    with reading(folder):
+        status = os.stat(folder)
+        if (status.st_dev, status.st_ino) in visited:
+            return
+        visited.add((status.st_dev, status.st_ino))
+        entries = list(os.scandir(folder))
+    for entry in entries:
+        if entry.name.endswith(("_delta_log", ".json", ".json.gz", ".hoodie")):
+            _refuse_managed(root, f"{os.path.basename(folder)}/{entry.name}")
+    for entry in entries:
+        if _hidden(entry.name):
+            continue
+        if entry.is_dir():
+            yield from _walk(entry.path, root, visited)
+        elif entry.is_file() or (entry.is_symlink() and _DATA.search(entry.name)):
+            with reading(entry.path):
+                try:
+                    yield _local(entry.path, entry.stat())
+                except FileNotFoundError:
+                    if entry.is_symlink():  # any other file was renamed since the listing
+                        raise
+
+
+def _matches(parts: list[str], pattern: list[str]) -> bool:
+    """Whether the path, or a folder above it, matches the glob."""
+    if not pattern or not parts:
+        return not pattern
+    if pattern[0] == "**":
+        return _matches(parts, pattern[1:]) or _matches(parts[1:], pattern)
+    return fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
+
+
+@dataclass
+class Found:
+    """The inputs in the order named, each folder's sorted by path, and the files there that hold no table."""
+
+    sources: list[Source] = field(default_factory=list)
+    passed_over: list[str] = field(default_factory=list)
+
+
+class _Finder:
+    def __init__(self, known: Container[str], ignored: Container[str], may_be_empty: bool) -> None:
+        self.found, self.known, self.ignored, self.may_be_empty = Found(), known, ignored, may_be_empty
+        self._checked: set[str] = set()
+
+    def _is_data(self, file: File) -> bool:
+        if file.path in self.ignored or _UNFINISHED.search(file.path) or _BESIDE_DATA.search(file.path):
+            return False
+        if file.path in self.known or _DATA.search(file.path):
+            return True
+        with reading(file.path):
+            if file.peek(8).startswith(_MAGIC):  # Hive and Athena write tables without a suffix
+                return True
+        self.found.passed_over.append(file.path)
+        return False
+
+    def _add_all(self, name: str, files: list[File], wanted: Callable[[File], bool] = lambda _: False) -> list[File]:
+        data = [file for file in sorted(files, key=lambda file: file.path) if wanted(file) or self._is_data(file)]
+        if not data and not self.may_be_empty:
+            raise DataError(
+                f"{name} holds no Parquet, Arrow, CSV, TSV or JSON Lines file. To read a file with "
+                f"another suffix, name the file itself."
+            )
+        return data
+
+    def _refuse_managed_around(self, folder: str) -> None:
+        """For a part of a table: its folder, and those above it through its partitions."""
+        while folder not in self._checked:
+            self._checked.add(folder)
+            for pattern in "_delta_log", ".hoodie", "metadata/*.json*":
+                for marker in glob.glob(pattern, root_dir=folder):
+                    _refuse_managed(folder, marker)
+            if "=" in os.path.basename(folder) or os.path.basename(folder) == "data":
+                folder = os.path.dirname(folder)
+
+    def _add_glob(self, name: str) -> None:
+        pattern, files, visited = os.path.expanduser(name), list[File](), set[tuple[int, int]]()
+        base = os.path.dirname(re.split(r"[*?[]", pattern)[0]) or "."
+        for match in glob.glob(pattern, recursive=True):
+            if not any(map(_hidden, os.path.relpath(match, base).split(os.sep))):
+                self._refuse_managed_around(os.path.dirname(path := os.path.abspath(match)))
+                with reading(path):
+                    files += _walk(path, path, visited) if os.path.isdir(path) else [_local(path, os.stat(path))]
+        if not files and not self.may_be_empty:
+            raise DataError(f"No file matches {name}. Check the pattern.")
+        suffix = os.path.splitext(name)[1]  # a pattern such as *.txt asks for those files
+        asked = suffix not in ("", ".blr") and not glob.has_magic(suffix)
+        self.found.sources += self._add_all(name, list(set(files)), lambda file: asked and file.path.endswith(suffix))
+
+    def add_local(self, name: str) -> None:
+        path = os.path.abspath(os.path.expanduser(name))
+        if not name:
+            raise UsageError("A source is empty, perhaps from a variable that is not set. For this folder, write '.'.")
+        if not os.path.exists(path):
+            if not glob.has_magic(name):
+                raise DataError(f"{name} does not exist. Check the path.")
+            return self._add_glob(name)
+        with reading(name):
+            status = os.stat(path)
+            if stat.S_ISDIR(status.st_mode):
+                self._refuse_managed_around(path)
+                self.found.sources += self._add_all(name, list(_walk(path, name, set())))
+            elif not stat.S_ISREG(status.st_mode):
+                self.found.sources.append(Pipe(name, open(path, "rb")))  # noqa: SIM115
+            elif path in self.ignored or _BESIDE_DATA.search(path):
+                self.found.passed_over.append(path)
+            else:
+                self._refuse_managed_around(os.path.dirname(path))
+                self.found.sources.append(_local(path, status))
+
+    def add_remote(self, name: str) -> None:
+        from pyarrow import fs
+
+        uri, query = split_uri(name)
+        scheme, _, whole = uri.partition("://")
+        parts = whole.split("/")
+        fixed = next((i for i, part in enumerate(parts) if glob.has_magic(part)), len(parts))
+        with reading(uri):
+            filesystem, base = locate(f"{scheme}://{'/'.join(parts[:fixed])}", query)
+            if (top := retrying(lambda: filesystem.get_file_info(base))).is_file:
+                infos = [top]
+            else:
+                selector = fs.FileSelector(base, recursive=True, allow_not_found=self.may_be_empty)
+                infos = retrying(lambda: filesystem.get_file_info(selector))
+        files = []
+        for info in infos:
+            relative = info.path[len(base) :].lstrip("/")
+            _refuse_managed(uri, relative)
+            if (
+                info.is_file
+                and not any(map(_hidden, relative.split("/")))
+                and _matches(relative.split("/"), parts[fixed:])
+            ):
+                path = f"{scheme}://{info.path}"
+                files.append(File(path, info.size, "", (info.mtime_ns or 0) / 1e9, partition_of(path), query))
+
+        def stamped(file: File) -> File:
+            with reading(file.path):
+                stamp, size = remote_stamp(file.path, query)
+            return File(file.path, size, stamp, file.modified, file.partition, query)
+
+        self.found.sources += thread_map(stamped, self._add_all(uri, files, lambda _: top.is_file), 16)
+
+
+def discover(
+    sources: Any, *, known: Container[str] = (), ignored: Container[str] = (), may_be_empty: bool = False
+) -> Found:
+    """`known` paths are taken for data without a look inside, and `ignored` ones never are."""
+    finder = _Finder(known, ignored, may_be_empty)
+    single = isinstance(sources, str | os.PathLike) or hasattr(sources, "__arrow_c_stream__")
+    for source in [sources] if single or not hasattr(sources, "__iter__") else sources:
+        if hasattr(source, "__arrow_c_stream__"):
+            finder.found.sources.append(source)
+        elif not isinstance(source, str | os.PathLike):
+            raise UsageError(f"A source is a path, a URI, '-' or a table, not {source!r:.60}.")
+        elif (name := os.fsdecode(source).removeprefix("file://")) == "-":
+            finder.found.sources.append(Pipe("standard input", sys.stdin.buffer if sys.stdin else io.BytesIO()))
+        elif is_remote(name):
+            finder.add_remote(name)
+        else:
+            finder.add_local(name)
+    if not finder.found.sources and not may_be_empty:
+        raise UsageError("There is no table to read. Name a data file, a folder, a glob, a URI or '-'.")
+    return finder.found

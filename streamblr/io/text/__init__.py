@@ -1,0 +1,6 @@
+"""CSV, TSV and JSON Lines, cut into pieces that parse independently."""
+
+from streamblr.io.text.options import Position, TextOptions
+from streamblr.io.text.table import Piece, TextTable
+
+__all__ = ["Piece", "Position", "TextOptions", "TextTable"]

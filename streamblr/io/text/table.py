@@ -1,0 +1,189 @@
+"""A text file as named columns, whatever its format."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from streamblr.design import cells as convert
+from streamblr.design.columns import Kind
+from streamblr.design.kinds import infer, values
+from streamblr.design.numbers import NumberStyle, shown_mark
+from streamblr.design.times import TimeStyle
+from streamblr.errors import DataError
+from streamblr.io.text.delimited import Delimited
+from streamblr.io.text.options import Position, TextOptions
+from streamblr.io.text.stream import Bytes, Source, decode
+
+if TYPE_CHECKING:
+    from streamblr.io.text.jsonl import JsonLines
+
+# Also an array, or objects below a line or two of something else, so that the error speaks of JSON.
+_JSON = re.compile(r'\ufeff?(?:\s*(?:\[\s*)?\{\s*(?:["}]|\Z)|(?:.*\n){1,3}\{ *"[^"]+" *:)')
+# A kind rests on at least this many cells where the file has them, and at most this many different ones.
+_FEWEST, _MOST = 20, 500
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """How to parse any piece of one file."""
+
+    name: str
+    format: "Delimited | JsonLines"
+    columns: Mapping[str, Kind | None]
+    style: NumberStyle
+    converters: Sequence[Callable[[pa.Array], pa.Array]]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Whole records that parse on their own, in any thread.
+
+    Only a last record with no line end is not `terminated`. It is `whole` if nothing shows it was cut short.
+    """
+
+    end: Position
+    terminated: bool
+    whole: bool
+    _plan: _Plan = field(repr=False)
+    _data: Bytes = field(repr=False)
+    _line: int
+
+    def parse(self) -> pa.RecordBatch:
+        plan = self._plan
+        if not plan.columns:
+            rows = len(list(plan.format.lines(self._data, self._line)))
+            return pa.RecordBatch.from_arrays([pa.nulls(rows)], [""]).select([])
+        read = plan.format.read(self._data, self._line, plan.columns, plan.style)
+        columns = []
+        for name, cells, converter in zip(plan.columns, read, plan.converters, strict=True):
+            try:
+                columns.append(converter(cells))
+            except convert.BadCell as bad:
+                raise DataError(f"{plan.name}, line {self.line_of(bad.row)}, column {name!r}: {bad}") from None
+        return pa.RecordBatch.from_arrays(columns, list(plan.columns))
+
+    def line_of(self, row: int) -> int:
+        """The physical line on which a row of `parse()` starts."""
+        return next(islice(self._plan.format.lines(self._data, self._line), row, None))
+
+
+class TextTable:
+    """`open_stream` gives decompressed bytes. The `wanted` names find the delimiter and the header."""
+
+    def __init__(
+        self,
+        open_stream: Callable[[], Any],
+        name: str,
+        options: TextOptions,
+        wanted: Sequence[str],
+        *,
+        reopenable: bool = True,
+    ) -> None:
+        self._name, self._options = name, options
+        self._source = Source(open_stream, name, options.encoding, reopenable)
+        text = decode(self._source.head, name, 1)
+        if text.count("\0", 0, 100) > 1:
+            raise DataError(f"{name} is not a text table. If it is UTF-16, give `encoding='utf-16'`.")
+        self._format: Delimited | JsonLines
+        if _JSON.match(text):
+            from streamblr.io.text import jsonl
+
+            self._format = jsonl.JsonLines(self._source)
+        else:
+            self._format = Delimited(self._source, text, options.delimiter, wanted)
+        self.names: list[str] = self._format.names
+        self._widths: dict[str, int] = {}
+
+    def kinds(self, names: Sequence[str]) -> dict[str, Kind | None]:
+        """None for a column with no value in the whole file."""
+        return {
+            name: Kind.NUMBER if self.width(name) else infer(seen, self._options.date_format)
+            for name, seen in self._survey(names, _FEWEST).items()
+        }
+
+    def width(self, name: str) -> int:
+        """The length of a JSON array of numbers, or 0 for a scalar."""
+        if isinstance(self._format, Delimited) or self._format.is_scalar(name):
+            return 0
+        if name not in self._widths:
+            from streamblr.io.text.jsonl import vector
+
+            first = next(iter(self._survey([name], 1)[name]), "")
+            self._widths[name] = len(vector(first) or [])
+            if first.startswith(("[", "{")) and not self._widths[name]:
+                raise DataError(
+                    f"{self._name}, column {name!r}: {first[:80]!r} is nested, and only arrays of numbers "
+                    "can be used. Flatten it, or leave it out by giving `features=`."
+                )
+        return self._widths[name]
+
+    def pieces(
+        self, columns: Mapping[str, Kind | None], start: Position | None = None, stop: int | None = None
+    ) -> Iterator[Piece]:
+        """From `start`, an earlier piece's end, to offset `stop`. A kind of None keeps the text as it is."""
+        given = self._options.decimal
+        numeric = [name for name, kind in columns.items() if kind is Kind.NUMBER]
+        style = NumberStyle(
+            lambda: given or self._decimal_mark(numeric),
+            may_hold_commas=bool(given) or self._format.may_hold_commas,
+            semicolons=self._format.delimiter == ";",
+        )
+        converters = [self._converter(name, kind, style) for name, kind in columns.items()]
+        plan = _Plan(self._name, self._format, dict(columns), style, converters)
+        if start is None or start.offset < self._format.start.offset:
+            start = self._format.start
+        for data, line, end, terminated in self._source.cuts(self._format.boundary, start, stop):
+            yield Piece(end, terminated, terminated or self._format.is_whole(data, line), plan, data, line)
+
+    def _converter(self, name: str, kind: Kind | None, style: NumberStyle) -> Callable[[pa.Array], pa.Array]:
+        match kind:
+            case Kind.NUMBER if width := self.width(name):
+                return partial(convert.to_vectors, width=width)
+            case Kind.NUMBER:
+                return partial(convert.to_numbers, style=style)
+            case Kind.TIME:
+                codes = self._options.date_format
+                dates = cache(lambda: TimeStyle(list(values(self._head([name])[0])), codes))
+                return partial(convert.to_times, codes=codes, style=dates)
+            case Kind.DURATION:
+                return convert.to_durations
+            case Kind.CATEGORY:
+                return convert.to_levels
+        return lambda cells: cells
+
+    def _head(self, names: Sequence[str]) -> list[pa.Array]:
+        """Conventions come from here alone, so that they are the same wherever reading starts."""
+        data = self._source.head[self._format.start.offset :]
+        if not self._source.head_is_all:
+            data = data[: self._format.boundary(data, len(data))]
+        return self._format.sample(data, names) if names else []
+
+    def _decimal_mark(self, numeric: Sequence[str]) -> str | None:
+        def marks(names: Sequence[str]) -> Iterator[str]:
+            return filter(None, (shown_mark(values(cells, _MOST)) for cells in self._head(names)))
+
+        if mark := next(marks(numeric), None):
+            return mark
+        counts = Counter(self.names)
+        others = set(marks([name for name in self.names if counts[name] == 1 and name not in numeric]))
+        # Beside commas as delimiters, "1,2" in some other column is more likely a list.
+        if others == {"."} or (others == {","} and self._format.delimiter in (";", "\t", "|")):
+            return others.pop()
+        return None
+
+    def _survey(self, names: Sequence[str], enough: int) -> dict[str, Counter[str]]:
+        """Each column's first values, reading on until it has `enough`."""
+        seen: dict[str, Counter[str]] = {name: Counter() for name in names}
+        short = list(seen)
+        cuts = self._source.cuts(self._format.boundary, self._format.start, look_ahead=True)
+        while short and (cut := next(cuts, None)):
+            for name, cells in zip(short, self._format.sample(cut[0], short), strict=True):
+                seen[name].update(values(cells, _MOST))
+            short = [name for name in short if seen[name].total() < enough]
+        return seen

@@ -1,0 +1,1 @@
+"""The record of which files a model has counted."""

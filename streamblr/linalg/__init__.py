@@ -1,0 +1,1 @@
+"""Cholesky factors and their updates. Triangles are upper, everywhere."""

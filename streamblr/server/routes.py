@@ -1,0 +1,164 @@
+"""The routes. They read their own bodies, so that the limits apply before anything is parsed."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+from collections.abc import Awaitable, Callable
+from functools import lru_cache
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+from fastapi import FastAPI, Request, Response
+from fastapi.routing import APIRoute
+from pydantic import BaseModel
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from streamblr.errors import CheckpointError, StreamblrError, UndeterminedError
+from streamblr.inference.prediction import quantile
+from streamblr.model import Model
+from streamblr.server import bodies
+from streamblr.server.bodies import Limits, Refusal, read, refusal, reply
+from streamblr.server.metrics import CONTENT_TYPE, Metrics
+from streamblr.server.store import Store
+from streamblr.tables.coefficients import jsonable
+from streamblr.tables.groups import Group
+
+log = logging.getLogger("streamblr")
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+_FIELDS = tuple(bodies.Interval.model_fields)
+_KEY = {
+    "name": "Idempotency-Key",
+    "in": "header",
+    "description": "A request that repeats a key of the last 24 hours is applied once.",
+    "schema": {"type": "string", "minLength": 1, "maxLength": bodies.LONGEST_KEY},
+}
+_reach = lru_cache(maxsize=64)(lambda level, dof: float(quantile(level, dof)))
+
+
+def _scale(model: Model) -> str | list[str]:
+    names = model.settings.target_names
+    return names[0] if len(names) == 1 else names
+
+
+def _intervals(model: Model, body: bodies.Predict) -> list[dict[str, Any]]:
+    each: Any
+    if len(body.rows) == 1 and len(model.settings.targets) == 1 and isinstance(body.rows[0], dict):
+        # The usual request stays clear of arrays, which would cost it more than the prediction does.
+        mean, se, _, dof = model.predict(body.rows[0])
+        reach = _reach(body.level, dof) * float(se)
+        each = [[value if math.isfinite(value) else None for value in (mean, se, mean - reach, mean + reach)]]
+    else:
+        found = model.predict(body.rows)
+        with np.errstate(all="ignore"):
+            each = jsonable(np.stack([found.mean, found.se, *found.interval(body.level)], axis=1))
+    return [dict(zip(_FIELDS, values, strict=True)) for values in each]
+
+
+def _drawn_from(model: Model, group: str | int | None) -> Model | Group:
+    if model.settings.by is None and group is None:
+        return model
+    if model.settings.by is None or group is None or group not in model.groups:
+        raise Refusal(422, "To draw coefficients, give a known 'group' if the model has groups, and otherwise none.")
+    return model.groups[group]
+
+
+def _draws(model: Model, body: bodies.Sample) -> dict[str, Any]:
+    if body.rows is not None and body.group is not None:
+        raise Refusal(422, "Give 'rows' or 'group', not both: each row names its own group.")
+    source = model if body.rows else _drawn_from(model, body.group)
+    names = None if body.rows else source.names
+    if (count := body.n * len(body.rows or names or ()) * len(model.settings.targets)) > bodies.MOST_DRAWN_NUMBERS:
+        raise Refusal(413, f"The draws hold {count:,} numbers, past the limit of {bodies.MOST_DRAWN_NUMBERS:,}.")
+    with np.errstate(all="ignore"):
+        draws = model.sample(body.n, body.seed, body.rows) if body.rows else source.sample(body.n, body.seed)
+    return {"draws": jsonable(draws), "names": names, "scale": _scale(model)}
+
+
+def _key(request: Request) -> str | None:
+    keys = request.headers.getlist("idempotency-key")
+    if keys and not (len(keys) == 1 and 0 < len(keys[0]) <= bodies.LONGEST_KEY):
+        raise Refusal(400, f"Send one Idempotency-Key of 1 to {bodies.LONGEST_KEY} characters.")
+    return keys[0] if keys else None
+
+
+async def _answer(endpoint: Endpoint, request: Request) -> Response:
+    try:
+        return await endpoint(request)
+    except Refusal as error:
+        return refusal(error.status, str(error))
+    except StreamblrError as error:
+        return refusal({CheckpointError: 503, UndeterminedError: 409}.get(type(error), 422), str(error))
+    except Exception as error:
+        log.error(f"Error: {request.scope['path']} failed with {error!r:.300}")
+        return refusal(500, "The server failed, and its log says why.")
+
+
+def _direct(app: FastAPI) -> ASGIApp:
+    """Call the endpoints straight. FastAPI's routing and middleware would cost more than a prediction does."""
+    routes = [route for route in app.routes if isinstance(route, APIRoute)]
+    endpoints = {(method, route.path): route.endpoint for route in routes for method in route.methods or ()}
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        endpoint = endpoints.get((scope["method"], scope["path"]))
+        respond = app if endpoint is None else await _answer(endpoint, Request(scope, receive))
+        await respond(scope, receive, send)
+
+    return dispatch
+
+
+def _described(body: type[BaseModel] | None = None, answer: type[BaseModel] | None = None, **more: Any) -> Any:
+    """The arguments that tell OpenAPI about a route."""
+    if body is not None:
+        more["requestBody"] = {"required": True, "content": {"application/json": {"schema": body.model_json_schema()}}}
+    return {
+        "response_model": answer,
+        "responses": {"4XX": {"model": bodies.Problem, "description": "Refused, and nothing has changed."}},
+        "openapi_extra": more | {"security": [{}, {"token": []}]},
+    }
+
+
+def application(store: Store, limits: Limits, metrics: Metrics) -> ASGIApp:
+    app = FastAPI(title="streamblr", version=version("streamblr"), redoc_url=None, swagger_ui_oauth2_redirect_url=None)
+
+    @app.post("/update", **_described(bodies.Update, bodies.Updated, parameters=[_KEY]))
+    async def update(request: Request) -> Response:
+        """Learn all of the rows or none. The answer comes once they are durable."""
+        rows = (await read(request, bodies.Update, limits)).rows
+        repeated = await store.update(rows, _key(request), limits.new_levels)
+        return reply({"accepted": len(rows), "repeated": repeated})
+
+    @app.post("/predict", **_described(bodies.Predict, bodies.Predictions))
+    async def predict(request: Request) -> Response:
+        """The prediction for each row, with its standard error and a central interval."""
+        body = await read(request, bodies.Predict, limits)
+        return reply({"predictions": _intervals(store.model, body), "level": body.level, "scale": _scale(store.model)})
+
+    @app.post("/sample", **_described(bodies.Sample, bodies.Draws))
+    async def sample(request: Request) -> Response:
+        """Thompson draws of the mean, jointly at the rows, or draws of the coefficients."""
+        body = await read(request, bodies.Sample, limits)
+        return reply(_draws(store.model, body))
+
+    @app.get("/summary", **_described())
+    async def summary(_: Request) -> Response:
+        """What `streamblr show --json` prints."""
+        table = store.model.summary()
+        return await asyncio.to_thread(lambda: reply(table.to_dict()))
+
+    @app.get("/health")
+    async def health(_: Request) -> Response:
+        """Answers once the model is loaded. It needs no token."""
+        return reply({"status": "ok"})
+
+    @app.get("/metrics", response_class=Response, **_described())
+    async def prometheus(_: Request) -> Response:
+        """Counts and timings in Prometheus' text format."""
+        return Response(metrics.text(store), media_type=CONTENT_TYPE)
+
+    schema = app.openapi()
+    schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    return _direct(app)

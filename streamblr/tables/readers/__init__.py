@@ -1,1 +1,0 @@
-"""File formats and in-memory tables behind one interface."""
