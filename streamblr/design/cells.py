@@ -8,7 +8,7 @@ from typing import TypeVar
 import pyarrow as pa
 
 from streamblr.design import buffers
-from streamblr.design.missing import MISSING_AS_WRITTEN, is_missing, level
+from streamblr.design.missing import DEFAULT_MISSING, MissingValues
 from streamblr.design.numbers import NumberStyle
 from streamblr.design.times import TimeStyle, microseconds, seconds
 
@@ -21,24 +21,26 @@ class BadCell(Exception):
         self.row = row
 
 
-def _each(cells: pa.Array, parse: Callable[[str], T]) -> tuple[list[T | None], pa.Array]:
+def _each(
+    cells: pa.Array, parse: Callable[[str], T], missing: MissingValues = DEFAULT_MISSING
+) -> tuple[list[T | None], pa.Array]:
     """The value of each different cell, and each row's index into those."""
     encoded = cells.dictionary_encode()
     parsed: list[T | None] = []
     for text in map(str.strip, encoded.dictionary.to_pylist()):
         try:
-            parsed.append(None if is_missing(text) else parse(text))
+            parsed.append(None if missing.is_value(text) else parse(text))
         except ValueError as error:
             raise BadCell(encoded.indices.to_pylist().index(len(parsed)), text, str(error)) from None
     return parsed, encoded.indices
 
 
-def _cast(cells: pa.Array, *types: pa.DataType) -> pa.Array | None:
+def _cast(cells: pa.Array, *types: pa.DataType, missing: MissingValues = DEFAULT_MISSING) -> pa.Array | None:
     import pyarrow.compute as pc
 
     cells = pc.utf8_trim_whitespace(cells)
-    missing = pc.is_in(cells, value_set=buffers.strings(MISSING_AS_WRITTEN))
-    cells = pc.if_else(missing, pa.nulls(len(cells), cells.type), cells)
+    absent = pc.is_in(cells, value_set=buffers.strings(missing.spellings))
+    cells = pc.if_else(absent, pa.nulls(len(cells), cells.type), cells)
     for kind in types:
         with suppress(pa.ArrowInvalid):
             # A cast that fails is slow, since it words an error for every cell.
@@ -47,22 +49,22 @@ def _cast(cells: pa.Array, *types: pa.DataType) -> pa.Array | None:
     return None
 
 
-def _floats(cells: pa.Array, parse: Callable[[str], float]) -> pa.Array:
-    parsed, rows = _each(cells, parse)
+def _floats(cells: pa.Array, parse: Callable[[str], float], missing: MissingValues) -> pa.Array:
+    parsed, rows = _each(cells, parse, missing)
     return buffers.numbers(parsed, pa.float64()).take(rows)
 
 
-def to_numbers(cells: pa.Array, style: NumberStyle) -> pa.Array:
+def to_numbers(cells: pa.Array, style: NumberStyle, missing: MissingValues) -> pa.Array:
     if cells.type == pa.float64():
         return buffers.nan_to_null(cells)
     plain = style.decimal == "." and not style.doubts(b".")
-    if plain and (cast := _cast(cells, pa.float64())) is not None:
+    if plain and (cast := _cast(cells, pa.float64(), missing=missing)) is not None:
         return buffers.nan_to_null(cast)
-    return _floats(cells, style.parse)
+    return _floats(cells, style.parse, missing)
 
 
-def to_durations(cells: pa.Array) -> pa.Array:
-    return _floats(cells, seconds)
+def to_durations(cells: pa.Array, missing: MissingValues = DEFAULT_MISSING) -> pa.Array:
+    return _floats(cells, seconds, missing)
 
 
 def to_times(cells: pa.Array, codes: str | None, style: Callable[[], TimeStyle]) -> pa.Array:
@@ -74,10 +76,10 @@ def to_times(cells: pa.Array, codes: str | None, style: Callable[[], TimeStyle])
     return buffers.numbers([microseconds(moment) if moment else None for moment in moments], kind).take(rows)
 
 
-def to_levels(cells: pa.Array) -> pa.Array:
+def to_levels(cells: pa.Array, missing: MissingValues = DEFAULT_MISSING) -> pa.Array:
     encoded = cells if pa.types.is_dictionary(cells.type) else cells.dictionary_encode()
     written = encoded.dictionary.to_pylist()
-    levels = list(map(level, written))
+    levels = [None if missing.is_level(cell) else cell.strip() for cell in written]
     return encoded if levels == written else buffers.strings(levels).take(encoded.indices).dictionary_encode()
 
 

@@ -6,17 +6,17 @@ from collections.abc import Mapping
 import pyarrow as pa
 
 from streamblr.design.columns import Kind
-from streamblr.design.missing import is_missing
+from streamblr.design.missing import DEFAULT_MISSING, MissingValues
 from streamblr.design.numbers import looks_numeric
 from streamblr.design.times import formatted, looks_like_duration, looks_like_time
 
 
-def values(cells: pa.Array, most: int | None = None) -> Counter[str]:
+def values(cells: pa.Array, most: int | None = None, missing: MissingValues = DEFAULT_MISSING) -> Counter[str]:
     """The trimmed cells that are not missing, in order of appearance, up to `most` different ones."""
     tally = cells.drop_null().value_counts()[:most]
     found: Counter[str] = Counter()
     for cell, count in zip(tally.field(0).to_pylist(), tally.field(1).to_pylist(), strict=True):
-        if not is_missing(text := cell.strip()):
+        if not missing.is_value(text := cell.strip()):
             found[text] += count
     return found
 

@@ -20,15 +20,18 @@ from streamblr.io.parquet import IsCheckpoint, Parquet
 from streamblr.io.sources import Source
 from streamblr.io.table import Table
 
-# The keyword arguments of `text.TextOptions`.
+# The arguments of `text.TextOptions` that describe files. `missing_values` is a setting of the model instead.
 TEXT_OPTIONS = ("encoding", "delimiter", "decimal", "date_format")
 
 
-def text_options(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, str]:
-    """The options that the model was fitted with, under any that are given now."""
+def text_options(
+    stored: Mapping[str, Any], given: Mapping[str, Any], missing_values: Sequence[str] | None = None
+) -> dict[str, Any]:
+    """The options that the model was fitted with, under any that are given now, for `text.TextOptions`."""
     if unknown := [name for name in given if name not in TEXT_OPTIONS]:
         raise UsageError(f"There is no option {unknown[0]!r}.")
-    return {name: value for name in TEXT_OPTIONS if (value := given.get(name) or stored.get(name))}
+    options = {name: value for name in TEXT_OPTIONS if (value := given.get(name) or stored.get(name))}
+    return options if missing_values is None else options | {"missing_values": tuple(missing_values)}
 
 
 def _spooled(pipe: Pipe) -> File:
@@ -39,7 +42,7 @@ def _spooled(pipe: Pipe) -> File:
         return File(copy.name, copy.tell(), "")
 
 
-def open_table(source: Source, options: Mapping[str, str], hints: Sequence[str]) -> Table:
+def open_table(source: Source, options: Mapping[str, Any], hints: Sequence[str]) -> Table:
     """`hints` are column names that help to find the header of a text file."""
     if not isinstance(source, File | Pipe):
         return Batches.of(source)

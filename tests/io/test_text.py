@@ -66,7 +66,7 @@ def test_spellings_of_one_table(text):
         (["1.234"], {"decimal": ","}, [1234]),
         (["1,234", "12,34,567"], {"decimal": "."}, [1234, 1234567]),
         (["TRUE", "false", ""], {}, [1, 0, None]),
-        ([" NA", "None", "3.0", "007"], {"kinds": {"x": Kind.CATEGORY}}, [None, "None", "3", "007"]),
+        ([" NA", "None", "3.0", "007"], {"kinds": {"x": Kind.CATEGORY}}, [None, "None", "3.0", "007"]),
         (["2024-01-02", "NaT"], {}, [datetime(2024, 1, 2), None]),
         (["2024-01-02T03:00+01:00"], {}, [datetime(2024, 1, 2, 2, tzinfo=UTC)]),
         (["2024-01-02 03:00:00.123456789 UTC"], {}, [datetime(2024, 1, 2, 3, 0, 0, 123456, UTC)]),

@@ -11,7 +11,7 @@ import pyarrow.csv
 
 from streamblr.design import buffers
 from streamblr.design.columns import Kind, find_column
-from streamblr.design.missing import MISSING_AS_WRITTEN
+from streamblr.design.missing import MissingValues
 from streamblr.design.numbers import NumberStyle
 from streamblr.errors import DataError
 from streamblr.io.text.header import find_header
@@ -27,8 +27,10 @@ _TYPES: dict[Kind | None, pa.DataType] = {
 
 
 class Delimited:
-    def __init__(self, source: Source, text: str, delimiter: str | None, wanted: Sequence[str]) -> None:
-        self._name = source.name
+    def __init__(
+        self, source: Source, text: str, delimiter: str | None, wanted: Sequence[str], missing: MissingValues
+    ) -> None:
+        self._name, self._missing = source.name, missing
         unmarked = text.removeprefix("\ufeff")
         if not (header := find_header(unmarked, delimiter, wanted)):
             raise DataError(f"{self._name} is empty. It needs at least a header row that names its columns.")
@@ -115,7 +117,7 @@ class Delimited:
                     pyarrow.csv.ConvertOptions(
                         column_types=named,
                         include_columns=list(named),
-                        null_values=MISSING_AS_WRITTEN,
+                        null_values=self._missing.spellings,
                         decimal_point=decimal,
                     ),
                 )

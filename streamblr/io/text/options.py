@@ -14,6 +14,7 @@ class TextOptions:
     delimiter: str | None = None
     decimal: str | None = None
     date_format: str | None = None
+    missing_values: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         try:

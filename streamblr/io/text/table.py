@@ -13,6 +13,7 @@ import pyarrow as pa
 from streamblr.design import cells as convert
 from streamblr.design.columns import Kind
 from streamblr.design.kinds import infer, values
+from streamblr.design.missing import MissingValues
 from streamblr.design.numbers import NumberStyle, shown_mark
 from streamblr.design.times import TimeStyle
 from streamblr.errors import DataError
@@ -86,6 +87,7 @@ class TextTable:
         reopenable: bool = True,
     ) -> None:
         self._name, self._options = name, options
+        self._missing = MissingValues(options.missing_values)
         self._source = Source(open_stream, name, options.encoding, reopenable)
         text = decode(self._source.head, name, 1)
         if text.count("\0", 0, 100) > 1:
@@ -96,7 +98,7 @@ class TextTable:
 
             self._format = jsonl.JsonLines(self._source)
         else:
-            self._format = Delimited(self._source, text, options.delimiter, wanted)
+            self._format = Delimited(self._source, text, options.delimiter, wanted, self._missing)
         self.names: list[str] = self._format.names
         self._widths: dict[str, int] = {}
 
@@ -146,15 +148,15 @@ class TextTable:
             case Kind.NUMBER if width := self.width(name):
                 return partial(convert.to_vectors, width=width)
             case Kind.NUMBER:
-                return partial(convert.to_numbers, style=style)
+                return partial(convert.to_numbers, style=style, missing=self._missing)
             case Kind.TIME:
                 codes = self._options.date_format
                 dates = cache(lambda: TimeStyle(list(values(self._head([name])[0])), codes))
                 return partial(convert.to_times, codes=codes, style=dates)
             case Kind.DURATION:
-                return convert.to_durations
+                return partial(convert.to_durations, missing=self._missing)
             case Kind.CATEGORY:
-                return convert.to_levels
+                return partial(convert.to_levels, missing=self._missing)
         return lambda cells: cells
 
     def _head(self, names: Sequence[str]) -> list[pa.Array]:
@@ -166,7 +168,7 @@ class TextTable:
 
     def _decimal_mark(self, numeric: Sequence[str]) -> str | None:
         def marks(names: Sequence[str]) -> Iterator[str]:
-            return filter(None, (shown_mark(values(cells, _MOST)) for cells in self._head(names)))
+            return filter(None, (shown_mark(values(cells, _MOST, self._missing)) for cells in self._head(names)))
 
         if mark := next(marks(numeric), None):
             return mark
@@ -184,6 +186,6 @@ class TextTable:
         cuts = self._source.cuts(self._format.boundary, self._format.start, look_ahead=True)
         while short and (cut := next(cuts, None)):
             for name, cells in zip(short, self._format.sample(cut[0], short), strict=True):
-                seen[name].update(values(cells, _MOST))
+                seen[name].update(values(cells, _MOST, self._missing))
             short = [name for name in short if seen[name].total() < enough]
         return seen
