@@ -10,7 +10,6 @@ import pyarrow as pa
 from streamblr.design import buffers
 from streamblr.design.missing import DEFAULT_MISSING, MissingValues
 from streamblr.design.numbers import NumberStyle
-from streamblr.design.times import TimeStyle, microseconds, seconds
 
 T = TypeVar("T")
 
@@ -21,7 +20,7 @@ class BadCell(Exception):
         self.row = row
 
 
-def _each(
+def parse_distinct(
     cells: pa.Array, parse: Callable[[str], T], missing: MissingValues = DEFAULT_MISSING
 ) -> tuple[list[T | None], pa.Array]:
     """The value of each different cell, and each row's index into those."""
@@ -35,7 +34,7 @@ def _each(
     return parsed, encoded.indices
 
 
-def _cast(cells: pa.Array, *types: pa.DataType, missing: MissingValues = DEFAULT_MISSING) -> pa.Array | None:
+def cast_cells(cells: pa.Array, *types: pa.DataType, missing: MissingValues = DEFAULT_MISSING) -> pa.Array | None:
     import pyarrow.compute as pc
 
     cells = pc.utf8_trim_whitespace(cells)
@@ -49,8 +48,8 @@ def _cast(cells: pa.Array, *types: pa.DataType, missing: MissingValues = DEFAULT
     return None
 
 
-def _floats(cells: pa.Array, parse: Callable[[str], float], missing: MissingValues) -> pa.Array:
-    parsed, rows = _each(cells, parse, missing)
+def parsed_floats(cells: pa.Array, parse: Callable[[str], float], missing: MissingValues) -> pa.Array:
+    parsed, rows = parse_distinct(cells, parse, missing)
     return buffers.numbers(parsed, pa.float64()).take(rows)
 
 
@@ -58,22 +57,9 @@ def to_numbers(cells: pa.Array, style: NumberStyle, missing: MissingValues) -> p
     if cells.type == pa.float64():
         return buffers.nan_to_null(cells)
     plain = style.decimal == "." and not style.doubts(b".")
-    if plain and (cast := _cast(cells, pa.float64(), missing=missing)) is not None:
+    if plain and (cast := cast_cells(cells, pa.float64(), missing=missing)) is not None:
         return buffers.nan_to_null(cast)
-    return _floats(cells, style.parse, missing)
-
-
-def to_durations(cells: pa.Array, missing: MissingValues = DEFAULT_MISSING) -> pa.Array:
-    return _floats(cells, seconds, missing)
-
-
-def to_times(cells: pa.Array, codes: str | None, style: Callable[[], TimeStyle]) -> pa.Array:
-    naive, zoned = pa.timestamp("us"), pa.timestamp("us", "UTC")
-    if not (codes and style().codes) and (cast := _cast(cells, naive, zoned)) is not None:
-        return cast
-    moments, rows = _each(cells, style().parse)
-    kind = zoned if any(moment and moment.tzinfo for moment in moments) else naive
-    return buffers.numbers([microseconds(moment) if moment else None for moment in moments], kind).take(rows)
+    return parsed_floats(cells, style.parse, missing)
 
 
 def to_levels(cells: pa.Array, missing: MissingValues = DEFAULT_MISSING) -> pa.Array:
@@ -96,5 +82,5 @@ def to_vectors(cells: pa.Array, width: int) -> pa.Array:
             raise ValueError(f"is not an array of {width} numbers, as earlier rows are. Correct it.")
         return found
 
-    parsed, rows = _each(cells, parse)
+    parsed, rows = parse_distinct(cells, parse)
     return buffers.vectors(parsed, width).take(rows)

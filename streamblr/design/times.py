@@ -1,10 +1,15 @@
 """How dates, times and durations are spelled."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
+
+import pyarrow as pa
+
+from streamblr.design import buffers
+from streamblr.design.cells import cast_cells, parse_distinct, parsed_floats
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 _DAY = r"\d\d?(?:st|nd|rd|th)?"
@@ -121,3 +126,16 @@ def seconds(text: str) -> float:
 
 def _total(*parts: str) -> float:
     return sum(float(part) * unit for part, unit in zip(parts, (86400, 3600, 60, 1), strict=True))
+
+
+def to_durations(cells: pa.Array, missing: MissingValues = DEFAULT_MISSING) -> pa.Array:
+    return parsed_floats(cells, seconds, missing)
+
+
+def to_times(cells: pa.Array, codes: str | None, style: Callable[[], TimeStyle]) -> pa.Array:
+    naive, zoned = pa.timestamp("us"), pa.timestamp("us", "UTC")
+    if not (codes and style().codes) and (cast := cast_cells(cells, naive, zoned)) is not None:
+        return cast
+    moments, rows = parse_distinct(cells, style().parse)
+    kind = zoned if any(moment and moment.tzinfo for moment in moments) else naive
+    return buffers.numbers([microseconds(moment) if moment else None for moment in moments], kind).take(rows)

@@ -15,7 +15,7 @@ from streamblr.design.columns import Kind
 from streamblr.design.kinds import infer, values
 from streamblr.design.missing import MissingValues
 from streamblr.design.numbers import NumberStyle, shown_mark
-from streamblr.design.times import TimeStyle
+from streamblr.design.times import TimeStyle, to_durations, to_times
 from streamblr.errors import DataError
 from streamblr.io.text.delimited import Delimited
 from streamblr.io.text.options import Position, TextOptions
@@ -152,9 +152,9 @@ class TextTable:
             case Kind.TIME:
                 codes = self._options.date_format
                 dates = cache(lambda: TimeStyle(list(values(self._head([name])[0])), codes))
-                return partial(convert.to_times, codes=codes, style=dates)
+                return partial(to_times, codes=codes, style=dates)
             case Kind.DURATION:
-                return partial(convert.to_durations, missing=self._missing)
+                return partial(to_durations, missing=self._missing)
             case Kind.CATEGORY:
                 return partial(convert.to_levels, missing=self._missing)
         return lambda cells: cells
