@@ -14,8 +14,9 @@ from streamblr.inference.posterior import Posterior
 from streamblr.inference.prediction import Prediction
 from streamblr.inference.results import by_target
 from streamblr.linalg.arrays import UNUSABLE, Array, floats, suspect, unusable
+from streamblr.linalg.thresholds import block_rows
 from streamblr.runtime.threads import thread_map
-from streamblr.summaries.blocks import Block, block_rows, summarise
+from streamblr.summaries.blocks import Block, summarise
 from streamblr.summaries.dense import Summary
 from streamblr.summaries.forgetting import Forgetting
 

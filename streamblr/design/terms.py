@@ -17,7 +17,7 @@ from streamblr.errors import DataError, UsageError
 from streamblr.inference.layout import INTERCEPT, NUMERIC, Layout
 from streamblr.inference.penalty import Penalty
 from streamblr.linalg.arrays import Indices
-from streamblr.summaries.blocks import block_rows
+from streamblr.linalg.thresholds import block_rows
 
 # One label for each of a term's categorical factors.
 Level = tuple[str, ...]

@@ -15,6 +15,7 @@ from streamblr.inference.layout import NUMERIC
 from streamblr.inference.penalty import Penalty, Tuning
 from streamblr.linalg import triangles
 from streamblr.linalg.arrays import Array, Indices
+from streamblr.linalg.block_update import block_update
 from streamblr.summaries.dense import Summary
 
 # Strengths are in rows' worth. The floor, per row, keeps a perfect fit clear of rounding error.
@@ -47,7 +48,7 @@ def _fit(data: Array, root: Array, sets: Array) -> _Fit:
     """`data` is (b, q + 1, q + 1), `root` is (b, q) or (b, q, q), and `sets` (q, m) marks each set's members."""
     rows = np.zeros(data.shape)
     (triangles.diagonal(rows[:, :-1, :-1]) if root.ndim == 2 else rows[:, :-1, :-1])[...] = root
-    joint = triangles.absorb(data, rows, triangular=True)
+    joint = block_update(data, rows, triangular=True)
     inverse = triangles.invert(joint[:, :-1, :-1])
     spread = root[:, :, None] * inverse if root.ndim == 2 else root @ inverse
     v = np.einsum("bij,bj->bi", spread, joint[:, :-1, -1])
@@ -120,7 +121,7 @@ def _strengths(penalty: Penalty, data: Summary, lifetime: Summary) -> Tuning:
 
     factor = data.factor
     if not layout.intercept:
-        factor = triangles.absorb(factor, data.triangle()[:, :1, 1:])
+        factor = block_update(factor, data.triangle()[:, :1, 1:])
 
     # One row's worth of precision for each column. A constant column counts as if one row differed by one.
     seen = np.maximum(lifetime.rows, 1.0)[:, None]
@@ -175,10 +176,10 @@ def _noise_sd(penalty: Penalty, data: Summary) -> Array:
     layout, count = penalty.layout, len(data.rows)
     factor, root = data.triangle(), penalty.root
     if len(penalty.constraints):
-        factor = triangles.absorb(factor, np.pad(penalty.constraint_rows(data), [(0, 0), (0, 0), (1, 1)]))
+        factor = block_update(factor, np.pad(penalty.constraint_rows(data), [(0, 0), (0, 0), (1, 1)]))
     if not layout.intercept:
         factor, root = (
-            triangles.absorb(factor[:, 1:, 1:], factor[:, :1, 1:]),
+            block_update(factor[:, 1:, 1:], factor[:, :1, 1:]),
             root[(slice(1, None),) * root.ndim],
         )
     means = penalty.tiled(penalty.means, count)[:, layout.shown]

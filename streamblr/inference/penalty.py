@@ -11,6 +11,7 @@ import numpy as np
 from streamblr.inference.layout import Layout
 from streamblr.linalg import triangles
 from streamblr.linalg.arrays import Array, Mask
+from streamblr.linalg.block_update import block_update
 from streamblr.summaries.dense import Summary
 
 if TYPE_CHECKING:
@@ -101,5 +102,5 @@ class Penalty:
                 prior.mean[:, -1] = means[:, 0] + np.einsum("bj,bj->b", prior.mean[:, :-1], means[:, 1:])
         if data is not None and len(self.constraints):
             rows = np.pad(self.constraint_rows(data), [(0, 0), (0, 0), (0, 1)])
-            prior.factor[...] = triangles.absorb(prior.factor, rows)
+            prior.factor[...] = block_update(prior.factor, rows)
         return prior

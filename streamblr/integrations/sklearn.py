@@ -14,8 +14,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from streamblr.errors import DataError
 from streamblr.inference.priors import Stated
 from streamblr.linalg.arrays import Array, floats
+from streamblr.linalg.thresholds import block_rows
 from streamblr.sequential import SequentialPosterior
-from streamblr.summaries.blocks import block_rows
 
 
 def _dense_blocks(X: Any) -> Iterator[tuple[slice, Array]]:

@@ -13,16 +13,9 @@ from itertools import combinations
 import numpy as np
 from scipy.linalg import lapack
 
+from streamblr.linalg import thresholds
 from streamblr.linalg.arrays import Array, Indices, scratch
 from streamblr.linalg.triangles import triangle_of
-
-# Bound on the squared norm of a column of the scaled R^-1. B'B then costs at most one digit more than QR.
-_AMPLIFICATION = 128.0
-# Rounds of residuals after which Householder reflections are cheaper.
-_ROUNDS = 3
-_FEW_FLOPS = 120_000
-_RESIDUAL_CELLS = 1 << 17
-_MOST_CELLS = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -94,8 +87,8 @@ def _gram(sparse: list[Indicators], dense: Array) -> Array:
     terms = list(zip(sparse, _spans(sparse), strict=True))
     shape = [term.size for term in sparse]
     if (
-        1 < len(sparse) < 16
-        and math.prod(shape) <= min(_MOST_CELLS, dense.shape[1])
+        1 < len(sparse) <= thresholds.TABLE_TERMS
+        and math.prod(shape) <= min(thresholds.TABLE_CELLS, dense.shape[1])
         and all(t.values is None for t in sparse)
     ):
         _fill_from_cells(gram, terms, dense)
@@ -115,7 +108,7 @@ def _gram(sparse: list[Indicators], dense: Array) -> Array:
 def _trusted(root: Array, rank: int) -> tuple[int, Array]:
     """How many leading columns of a unit-scaled factor are well conditioned, and their inverse factor."""
     inverse = lapack.dtrtri(root[:rank, :rank])[0]
-    sound = np.einsum("ij,ij->j", inverse, inverse) <= _AMPLIFICATION
+    sound = np.einsum("ij,ij->j", inverse, inverse) <= thresholds.GRAM_AMPLIFICATION
     count = rank if sound.all() else int(sound.argmin())
     return count, inverse[:count, :count]
 
@@ -123,7 +116,7 @@ def _trusted(root: Array, rank: int) -> tuple[int, Array]:
 def _residual_rows(sparse: list[Indicators], dense: Array, mix: Array, rounds: int) -> Array:
     """A factor of the columns B @ mix, which are formed a slice of rows at a time."""
     width = mix.shape[1]
-    step = max(_RESIDUAL_CELLS // width, 8 * width)
+    step = max(thresholds.RESIDUAL_VALUES // width, 8 * width)
     triangle = np.empty((0, width))
     for start in range(0, dense.shape[1], step):
         part = slice(start, start + step)
@@ -140,18 +133,20 @@ def _householder(sparse: list[Indicators], dense: Array, order: Indices | None) 
     return triangle_of((columns if order is None else columns[order]).T)
 
 
-def factor(sparse: list[Indicators], dense: Array, order: Indices | None = None, rounds: int = _ROUNDS) -> Array:
+def factor(
+    sparse: list[Indicators], dense: Array, order: Indices | None = None, rounds: int = thresholds.GRAM_ROUNDS
+) -> Array:
     """The upper factor of the columns [sparse..., dense], taken in `order`.
 
     `dense` is (k, n), a column to a row of memory, and may be overwritten.
     """
     width, count = len(dense) + sum(term.size for term in sparse), dense.shape[1]
-    if rounds == 0 or count < 2 * width or count * width * width < _FEW_FLOPS:
+    if rounds == 0 or count < thresholds.GRAM_ROWS_PER_COLUMN * width or count * width * width < thresholds.GRAM_FLOPS:
         return _householder(sparse, dense, order)
     gram = _gram(sparse, dense)
     norms = scale = np.sqrt(gram.diagonal())
-    if norms.min() < 1e-120:
-        tiny = norms < 1e-120
+    if norms.min() < thresholds.GRAM_SMALLEST_NORM:
+        tiny = norms < thresholds.GRAM_SMALLEST_NORM
         if dense[tiny[-len(dense) :]].any():  # their squares underflowed
             return _householder(sparse, dense, order)
         norms, scale = np.where(tiny, 0.0, norms), np.where(tiny, 1.0, norms)
@@ -165,7 +160,7 @@ def factor(sparse: list[Indicators], dense: Array, order: Indices | None = None,
         good, inverse = _trusted(root, failed - 1 if failed else width)
     pivoted = bool(sparse) or good < width - 1
     if pivoted:
-        root, pivots, rank, _ = lapack.dpstrf(gram.T, tol=0.5 / _AMPLIFICATION)
+        root, pivots, rank, _ = lapack.dpstrf(gram.T, tol=0.5 / thresholds.GRAM_AMPLIFICATION)
         root, pivots = np.triu(root), pivots - 1
         good, inverse = _trusted(root, rank)
     if good == width:

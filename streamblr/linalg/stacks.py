@@ -5,9 +5,8 @@ import math
 import numpy as np
 
 from streamblr.linalg.arrays import Array, Indices, scratch
+from streamblr.linalg.thresholds import SLAB_ROWS
 from streamblr.runtime.jit import compiled
-
-_SLAB = 128
 
 
 @compiled(nogil=True, reorder=True)
@@ -39,8 +38,8 @@ def _reflect(top: Array, columns: Array, count: int, triangular: bool) -> None:
 
 
 @compiled(nogil=True)
-def absorb_stack(tops: Array, rows: Array, triangular: bool) -> Array:
-    """`triangles.absorb` in place."""
+def update_stack(tops: Array, rows: Array, triangular: bool) -> Array:
+    """`block_update` in place."""
     _, count, size = rows.shape
     columns = np.empty((size, count))
     for b in range(len(tops)):
@@ -82,7 +81,7 @@ def _sort_rows(columns: Array, weights: Array, groups: Indices, starts: Indices,
 def _factor_groups(rows: Array, starts: Indices, shifts: Array, triangles: Array) -> None:
     """Each group's factor of [1, columns - shift], where the shift is the group's heaviest row."""
     size = rows.shape[1]
-    columns = np.empty((size, _SLAB))
+    columns = np.empty((size, SLAB_ROWS))
     for g in range(len(shifts)):
         heaviest = starts[g]
         for i in range(starts[g], starts[g + 1]):
@@ -91,8 +90,8 @@ def _factor_groups(rows: Array, starts: Indices, shifts: Array, triangles: Array
         shift = shifts[g]
         for j in range(1, size):
             shift[j - 1] = rows[heaviest, j]
-        for first in range(starts[g], starts[g + 1], _SLAB):
-            count = min(_SLAB, starts[g + 1] - first)
+        for first in range(starts[g], starts[g + 1], SLAB_ROWS):
+            count = min(SLAB_ROWS, starts[g + 1] - first)
             for i in range(count):
                 root = math.sqrt(rows[first + i, 0])
                 columns[0, i] = root

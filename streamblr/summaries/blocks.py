@@ -9,17 +9,10 @@ import numpy as np
 from streamblr.linalg import gram
 from streamblr.linalg.arrays import Array, Indices, scratch
 from streamblr.linalg.gram import Indicators
+from streamblr.linalg.thresholds import factors_groups_at_once
 from streamblr.runtime.threads import serial_blas
 from streamblr.summaries.dense import COUNT, LOG_WEIGHT, Summary
 from streamblr.summaries.forgetting import Forgetting
-
-# Up to this many columns, one compiled pass over all groups beats a factorisation for each.
-_NARROW = 64
-
-
-def block_rows(width: int) -> int:
-    """Rows in a block: enough to hide the cost of a call and of the width^3 work, few enough to stay in cache."""
-    return max(min(64_000, 850_000 // (1 + width)), min(16_000, 16_000_000 // width), width)
 
 
 @dataclass
@@ -111,7 +104,7 @@ def _summarise_one(block: Block, weights: Array | None) -> Summary:
 def _summarise_groups(block: Block, weights: Array | None, groups: Indices | None, n_groups: int) -> Summary:
     if groups is None or n_groups == 1:
         return _summarise_one(block, weights)[None]
-    if block.width <= _NARROW and n_groups * 2_000 > len(block):
+    if factors_groups_at_once(len(block), block.width, n_groups):
         from streamblr.linalg.stacks import factor_stack
 
         return Summary.of_triangle(*factor_stack(block.columns(), weights, groups, n_groups))

@@ -10,6 +10,7 @@ import numpy as np
 
 from streamblr.linalg import triangles
 from streamblr.linalg.arrays import Array, Indices
+from streamblr.linalg.block_update import block_update, block_update_one
 from streamblr.runtime.threads import serial_blas
 
 # The cells of one summary. Kernels index them directly, and checkpoints store them.
@@ -138,7 +139,7 @@ class Summary:
         result._move_centre(start, np.where(heavier, share, -share) * gap)
         between = np.sqrt(lighter * (1.0 - share)) * gap
         rows = np.concatenate([between[..., None, :], other.factor], axis=-2)
-        result.factor[...] = triangles.absorb(self.factor, rows, triangular=True)
+        result.factor[...] = block_update(self.factor, rows, triangular=True)
         return result
 
     @serial_blas
@@ -155,7 +156,7 @@ class Summary:
         top[0, 0] = root = math.sqrt(cells[WEIGHT])
         top[0, 1:] = root * cells[HEAD + size : HEAD + 2 * size]
         top[1:, 1:] = self.factor[0]
-        result = Summary.of_triangle(triangles.absorb_one(top, values.T), mean)
+        result = Summary.of_triangle(block_update_one(top, values.T), mean)
         result.cells[:WEIGHT] = cells[:WEIGHT]
         result.cells[:LOG_WEIGHT] += values.shape[1]
         return result[None]
@@ -202,13 +203,13 @@ class Summary:
         result = self._with_width(len(columns))
         result.centre[...] = self.centre[..., columns]
         kept = self.factor[..., columns]
-        result.factor[...] = triangles.absorb(kept[..., columns, :], np.delete(kept, columns, axis=-2))
+        result.factor[...] = block_update(kept[..., columns, :], np.delete(kept, columns, axis=-2))
         return result
 
     def reordered(self, columns: Indices) -> Summary:
         result = self._with_width(self.width)
         result.centre[...] = self.centre[..., columns]
-        result.factor[...] = triangles.absorb(result.factor, self.factor[..., columns])
+        result.factor[...] = block_update(result.factor, self.factor[..., columns])
         return result
 
     def per_target(self, targets: int) -> Summary:
