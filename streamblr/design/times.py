@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from streamblr.design import buffers
 from streamblr.design.cells import cast_cells, parse_distinct, parsed_floats
+from streamblr.design.missing import DEFAULT_MISSING, MissingValues
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 _DAY = r"\d\d?(?:st|nd|rd|th)?"
