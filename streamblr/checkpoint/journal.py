@@ -11,6 +11,7 @@ import os
 import secrets
 import shutil
 import sqlite3
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -24,6 +25,7 @@ from streamblr.model import Model
 VERSION = 1
 KEY_SECONDS = 24 * 3600
 _COMMITS_BEFORE_SETTLING = 1_000
+_MOST_VARIABLES = 999  # in one statement, before SQLite 3.32
 _SCHEMA = """
     CREATE TABLE head (version INTEGER, id TEXT, folded INTEGER);
     CREATE TABLE records (number INTEGER PRIMARY KEY, rows TEXT, key BLOB, digest BLOB, time INTEGER);
@@ -32,8 +34,8 @@ _SCHEMA = """
 """
 
 
-class Record(NamedTuple):
-    """One request: its rows as JSON, and hashes of its idempotency key and body if it had a key."""
+class AcceptedRequest(NamedTuple):
+    """A record: one request's rows as JSON, and hashes of its idempotency key and body if it had a key."""
 
     number: int
     rows: str
@@ -102,13 +104,26 @@ def _contents(path: str, logged: bool) -> Contents | None:
         return Contents(journal, folded, records, logged or not db.execute("PRAGMA user_version").fetchone()[0])
 
 
+def _contents_of_copy(path: str) -> Contents | None:
+    """For a log without its -shm index. SQLite builds that again beside the log, where the folder may be read-only."""
+    with tempfile.TemporaryDirectory(prefix="streamblr-") as folder:
+        copy = os.path.join(folder, "journal")
+        for suffix in "", "-wal":
+            shutil.copyfile(path + suffix, copy + suffix)
+        return _contents(copy, logged=True)
+
+
 def read(path: str) -> Contents | None:
     """The journal at one moment, without holding up its writer. None if it is absent or blank."""
     with _failing("read", path):
         while (before := _stamp(path)) and before[0]:
-            logged = (_stamp(f"{path}-wal") or [0])[0] > 0
-            contents = _contents(path, logged)
-            if logged or _stamp(path) == before:
+            log = _stamp(f"{path}-wal")
+            logged = log is not None and log[0] > 0
+            if logged and os.path.exists(f"{path}-shm"):
+                return _contents(path, logged)
+            # Nobody was writing, and these two readers take no lock, so they count only if nobody has begun.
+            contents = _contents_of_copy(path) if logged else _contents(path, logged)
+            if (_stamp(path), _stamp(f"{path}-wal")) == (before, log):
                 return contents
         return None
 
@@ -158,16 +173,27 @@ class Journal:
         self._mark(False)
         self._commits = 0
 
-    def append(self, records: Sequence[Record]) -> None:
-        """All of them durably, or none. One statement, since each call into SQLite has to win back the GIL."""
+    def append(self, records: Sequence[AcceptedRequest]) -> None:
+        """All of them durably, or none."""
         with _failing("write", self.path):
             if self._marked:
                 self._mark(False)
             if self._commits >= _COMMITS_BEFORE_SETTLING:
                 self._settle()
-            values = ",".join(["(?,?,?,?,?)"] * len(records))
-            self._db.execute(f"INSERT INTO records VALUES {values}", [field for one in records for field in one])
+            step = _MOST_VARIABLES // len(AcceptedRequest._fields)
+            if len(records) <= step:
+                self._insert(records)
+            else:
+                with self._db:
+                    self._db.execute("BEGIN IMMEDIATE")
+                    for start in range(0, len(records), step):
+                        self._insert(records[start : start + step])
             self._commits += 1
+
+    def _insert(self, records: Sequence[AcceptedRequest]) -> None:
+        """One statement for all, since each call into SQLite has to win back the GIL."""
+        values = ",".join(["(?,?,?,?,?)"] * len(records))
+        self._db.execute(f"INSERT INTO records VALUES {values}", [field for one in records for field in one])
 
     def digest_of(self, key: bytes) -> bytes | None:
         """Of the body that came with a key whose record has been trimmed."""

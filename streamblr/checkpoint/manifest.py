@@ -16,7 +16,8 @@ from streamblr.design.settings import Settings
 from streamblr.design.terms import Design, Levels
 from streamblr.inference.penalty import Tuning
 from streamblr.inference.priors import Prior
-from streamblr.ledger.entries import Entry, Ledger, Tail, Unfinished
+from streamblr.io.tail import Tail
+from streamblr.ledger.entries import Entry, Ledger, Unfinished
 from streamblr.linalg.arrays import Array, Mask
 from streamblr.summaries.dense import HEAD, Summary
 from streamblr.summaries.forgetting import Forgetting

@@ -22,7 +22,7 @@ from streamblr.inference.results import by_target
 from streamblr.io import scan
 from streamblr.io.files import File
 from streamblr.io.opening import text_options
-from streamblr.io.sources import Source, discover
+from streamblr.io.sources import Input, discover
 from streamblr.io.table import Unit
 from streamblr.ledger import fingerprint
 from streamblr.ledger.entries import Ledger
@@ -209,7 +209,7 @@ def evaluate(
     return replace(scores, skipped=totals.skipped, unscored=totals.unscored)
 
 
-def _are_new(model: Model, sources: list[Source]) -> bool:
+def _are_new(model: Model, sources: list[Input]) -> bool:
     """Whether the ledger proves that the model has learned from none of the sources."""
     ledger = model.ledger
     if sum(entry.rows for entry in ledger.entries) != model.n_rows or not all(isinstance(s, File) for s in sources):

@@ -16,9 +16,10 @@ from streamblr.errors import UsageError
 from streamblr.io import scan
 from streamblr.io.files import File
 from streamblr.io.opening import text_options
-from streamblr.io.sources import Source, discover
+from streamblr.io.sources import Input, discover
+from streamblr.io.tail import Tail
 from streamblr.ledger import fingerprint
-from streamblr.ledger.entries import Ledger, Tail
+from streamblr.ledger.entries import Ledger
 from streamblr.model import Model
 from streamblr.runtime.threads import serial_blas
 from streamblr.summaries.blocks import members_of
@@ -58,9 +59,9 @@ class Verdict:
         return "\n".join([*lines, "OK" if self.ok else "MISMATCH"])
 
 
-def _counted(ledger: Ledger, sources: list[Source], verdict: Verdict) -> list[tuple[Source, int | None]]:
+def _counted(ledger: Ledger, sources: list[Input], verdict: Verdict) -> list[tuple[Input, int | None]]:
     """Each source to read, with its ledger entry, in the order in which the model read them. Copies are left out."""
-    found: list[tuple[Source, int | None]] = []
+    found: list[tuple[Input, int | None]] = []
     taken: set[int] = set()
     for source in sources:
         number = None

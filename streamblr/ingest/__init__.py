@@ -19,7 +19,7 @@ from streamblr.ingest.run import Run
 from streamblr.ingest.watch import watch as keep_watching
 from streamblr.io.files import File
 from streamblr.io.opening import TEXT_OPTIONS
-from streamblr.io.sources import Source, discover
+from streamblr.io.sources import Input, discover
 from streamblr.model import Model
 
 __all__ = ["fit"]
@@ -69,7 +69,7 @@ def _starting_model(writer: Writer | None, restart: bool, options: dict[str, Any
     return model
 
 
-def _in_reading_order(sources: list[Source], model: Model) -> list[Source]:
+def _in_reading_order(sources: list[Input], model: Model) -> list[Input]:
     """Each file once, sorted by path. Where age counts rows, they stay in the order in which they were named."""
     files = list({source.path: source for source in sources if isinstance(source, File)}.values())
     forgetting = model.settings.forgetting
@@ -116,7 +116,7 @@ def fit(
         ledger.options |= text | ({"allow_missing": True} if allow_missing else {})
         ignored = set() if writer is None else {writer.place.path, os.path.abspath(writer.name)}
 
-        def find() -> list[Source]:
+        def find() -> list[Input]:
             found = discover(sources, known=ledger.paths, ignored=ignored, may_be_empty=watch)
             if found.passed_over and not watch:
                 log.info(f"Passed over files that are not tables: {listing(found.passed_over, 5)}.")

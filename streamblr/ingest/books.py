@@ -11,9 +11,11 @@ from streamblr.ingest import kinship
 from streamblr.ingest.keeper import Keeper
 from streamblr.ingest.kinship import Kin
 from streamblr.ingest.tasks import Finish, Reader, Reading
-from streamblr.io.files import File, Unreadable, reading
+from streamblr.io.files import File
+from streamblr.io.tail import Tail
+from streamblr.io.unreadable import Unreadable, reading
 from streamblr.ledger import fingerprint
-from streamblr.ledger.entries import Entry, Tail
+from streamblr.ledger.entries import Entry
 from streamblr.tables.tally import Tally
 
 log = logging.getLogger("streamblr")

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from streamblr.checkpoint import Writer
 from streamblr.errors import DataError
 from streamblr.ingest.tasks import Reading
-from streamblr.ledger.entries import Tail
+from streamblr.io.tail import Tail
 from streamblr.model import Model
 
 DEFAULT_INTERVAL = 10.0

@@ -8,7 +8,8 @@ from enum import Enum, auto
 from streamblr.design.columns import matches
 from streamblr.design.terms import Design
 from streamblr.io.compression import codec_of
-from streamblr.io.files import File, Unreadable, reading
+from streamblr.io.files import File
+from streamblr.io.unreadable import Unreadable, reading
 from streamblr.ledger import fingerprint
 from streamblr.ledger.entries import Entry, Ledger
 

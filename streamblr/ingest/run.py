@@ -12,10 +12,11 @@ from streamblr.errors import DataError
 from streamblr.ingest.books import Books
 from streamblr.ingest.keeper import Keeper
 from streamblr.ingest.tasks import SMALL_FILE, Finish, Part, Reader, Reading, WholeFile
-from streamblr.io.files import File, Pipe
+from streamblr.io.files import File
 from streamblr.io.opening import first_design, open_table, text_options
 from streamblr.io.parquet import IsCheckpoint
-from streamblr.io.sources import Source
+from streamblr.io.pipes import Pipe
+from streamblr.io.sources import Input
 from streamblr.io.table import Table
 from streamblr.ledger import fingerprint
 from streamblr.runtime.threads import in_order, thread_map
@@ -44,7 +45,7 @@ class Run:
         self.current: File | None = None  # the file that an error belongs to
         self._opened: dict[int, tuple[Table, fingerprint.Running]] = {}
 
-    def _open(self, source: Source, hints: list[str]) -> Table:
+    def _open(self, source: Input, hints: list[str]) -> Table:
         """Pipes and streams open only once, and so does the first file, whose footer may be large."""
         if id(source) in self._opened:
             return self._opened[id(source)][0]
@@ -56,8 +57,8 @@ class Run:
             self._opened[id(source)] = table, running
         return table
 
-    def _reader(self, sources: Sequence[Source]) -> Reader | None:
-        def open_one(source: Source, hints: list[str]) -> Table:
+    def _reader(self, sources: Sequence[Input]) -> Reader | None:
+        def open_one(source: Input, hints: list[str]) -> Table:
             self.current = source if isinstance(source, File) else None
             return self._open(source, hints)
 
@@ -139,7 +140,7 @@ class Run:
                 keeper.tick()
         return later
 
-    def _read_stream(self, reader: Reader, books: Books, source: Source) -> None:
+    def _read_stream(self, reader: Reader, books: Books, source: Input) -> None:
         self.current, self.keeper.bytes_due = None, 0
         table = self._open(source, list(reader.design.columns))
         self.keeper.reading = reading = Reading.of(reader.design, table.name, "")
@@ -147,7 +148,7 @@ class Run:
         digest, size = (self._opened[id(source)][1].total, source.position) if isinstance(source, Pipe) else (None, 0)
         books.enter_stream(table.name, reading.progress.tally, digest, size)
 
-    def read(self, sources: Sequence[Source]) -> None:
+    def read(self, sources: Sequence[Input]) -> None:
         """The files, then the streams. On an error, the input being read contributes nothing."""
         try:
             if not sources or (reader := self._reader(sources)) is None:

@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 
 from streamblr.design.chunks import Chunk
 from streamblr.design.terms import Design
-from streamblr.io.files import File, reading
+from streamblr.io.files import File
 from streamblr.io.opening import open_table
 from streamblr.io.parquet import IsCheckpoint
 from streamblr.io.table import Cursor, Table, Unit
+from streamblr.io.tail import Tail
+from streamblr.io.unreadable import reading
 from streamblr.ledger import fingerprint
-from streamblr.ledger.entries import Tail, Unfinished
+from streamblr.ledger.entries import Unfinished
 from streamblr.ledger.fingerprint import LEAF
 from streamblr.tables.tally import Tally
 

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from streamblr.errors import DataError
 from streamblr.ingest.books import log
 from streamblr.ingest.run import Run
-from streamblr.io.files import File, Unreadable
+from streamblr.io.files import File
+from streamblr.io.unreadable import Unreadable
 
 _POLL_SECONDS = 0.5
 # A file is tried once it has been still for this long, or has kept changing for the second, as a log does.

@@ -8,9 +8,10 @@ from typing import Any
 import pyarrow as pa
 
 from streamblr.errors import DataError, UsageError
-from streamblr.io.files import File, Pipe
+from streamblr.io.files import File
+from streamblr.io.partitions import Partition
+from streamblr.io.pipes import Pipe
 from streamblr.io.table import Cursor, Selection, TypedTable, Unit, Wanted, held, rows_from
-from streamblr.ledger.entries import Partition
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 # Yields the batches with at least the columns at the given positions, each with the bytes read so far.

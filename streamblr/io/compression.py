@@ -5,7 +5,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from streamblr.io.files import File, Pipe
+from streamblr.io.files import File
+from streamblr.io.pipes import Pipe
 
 _CODECS = {b"\x1f\x8b": "gzip", b"(\xb5/\xfd": "zstd", b"\x04\x22\x4d\x18": "lz4", b"\xfd7zXZ": "xz"}
 _CODECS |= {b"BZh%d1AY" % level: "bz2" for level in range(1, 10)}

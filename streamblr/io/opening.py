@@ -15,10 +15,12 @@ from streamblr.design.settings import Settings
 from streamblr.design.terms import Design
 from streamblr.errors import DataError, UsageError
 from streamblr.io.arrow import Batches
-from streamblr.io.files import File, Pipe, reading
+from streamblr.io.files import File
 from streamblr.io.parquet import IsCheckpoint, Parquet
-from streamblr.io.sources import Source
+from streamblr.io.pipes import Pipe
+from streamblr.io.sources import Input
 from streamblr.io.table import Table
+from streamblr.io.unreadable import reading
 
 # The arguments of `text.TextOptions` that describe files. `missing_values` is a setting of the model instead.
 TEXT_OPTIONS = ("encoding", "delimiter", "decimal", "date_format")
@@ -42,7 +44,7 @@ def _spooled(pipe: Pipe) -> File:
         return File(copy.name, copy.tell(), "")
 
 
-def open_table(source: Source, options: Mapping[str, Any], hints: Sequence[str]) -> Table:
+def open_table(source: Input, options: Mapping[str, Any], hints: Sequence[str]) -> Table:
     """`hints` are column names that help to find the header of a text file."""
     if not isinstance(source, File | Pipe):
         return Batches.of(source)
@@ -68,7 +70,7 @@ def open_table(source: Source, options: Mapping[str, Any], hints: Sequence[str])
 
 
 def first_design(
-    settings: Settings, sources: Sequence[Source], open_one: Callable[[Source, list[str]], Table]
+    settings: Settings, sources: Sequence[Input], open_one: Callable[[Input, list[str]], Table]
 ) -> Design | None:
     """The design that the first input implies. A column that is empty there takes its kind from a later one."""
     factors = [*settings.targets, *(factor for term in settings.terms or () for factor in term)]

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from streamblr.design.chunks import Chunk
 from streamblr.io.opening import open_table
 from streamblr.io.parquet import IsCheckpoint
-from streamblr.io.sources import Source
+from streamblr.io.sources import Input
 from streamblr.io.table import Unit, Wanted
 from streamblr.runtime.threads import thread_map
 
@@ -16,7 +16,7 @@ T = TypeVar("T")
 _MOST_ROWS_AT_ONCE = 600_000
 
 
-def units(sources: list[Source], wanted: Wanted, rows: int, options: Mapping[str, str]) -> Iterator[Unit]:
+def units(sources: list[Input], wanted: Wanted, rows: int, options: Mapping[str, str]) -> Iterator[Unit]:
     for source in sources:
         try:
             table = open_table(source, options, list(wanted))

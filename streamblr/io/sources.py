@@ -9,30 +9,25 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import unquote
 
 from streamblr.errors import DataError, UsageError
-from streamblr.io.files import (
-    File,
-    Pipe,
-    is_remote,
-    locate,
-    reading,
-    remote_stamp,
-    retrying,
-    split_uri,
-    stamp_of,
-)
-from streamblr.ledger.entries import Partition
+from streamblr.io.files import File
+from streamblr.io.filesystem import locate, remote_stamp, stamp_of
+from streamblr.io.partitions import partition_of
+from streamblr.io.pipes import Pipe
+from streamblr.io.unreadable import reading
+from streamblr.io.uris import is_remote, split_uri, without_file_scheme
 from streamblr.runtime.threads import thread_map
 
 # A file, a pipe, or any object with `__arrow_c_stream__`.
-Source = Any
+Input = Any
 
 _DATA = re.compile(r"(?i)\.(parquet|parq|pq|arrows?|feather|ipc|(csv|tsv|jsonl|ndjson)(\.(gz|bz2|zst|lz4|xz))?)$")
+# Other .json files are more often a prior, a schema or settings than a table.
+_SPARK_JSON = re.compile(r"[/\\]part-\d{5,}[^/\\]*\.json(\.(gz|bz2|zst))?$")
 _UNFINISHED = re.compile(r"(?i)(\.(tmp|temp|part|partial|crdownload|lock|bak)|~)$")
 # Never tables, even when named: a shell expands data/* to these too.
 _BESIDE_DATA = re.compile(
@@ -44,17 +39,6 @@ _MANAGED = {
     "Iceberg": r"(^|/)metadata/[^/]*\.metadata\.json(\.gz)?$",
     "Hudi": r"(^|/)\.hoodie(/|$)",
 }
-
-
-def partition_of(path: str) -> Partition:
-    """The hive values in the folders right above a file, which do not depend on how the file was named."""
-    pairs = []
-    for folder in reversed(path.replace(os.sep, "/").split("/")[:-1]):
-        key, equals, value = folder.partition("=")
-        if not (key and equals):
-            break
-        pairs.append((unquote(key), None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)))
-    return tuple(reversed(pairs))
 
 
 def _hidden(name: str) -> bool:
@@ -75,12 +59,17 @@ def _local(path: str, status: os.stat_result) -> File:
     return File(path, status.st_size, stamp_of(status), status.st_mtime, partition_of(path), inode=status.st_ino)
 
 
-def _walk(folder: str, root: str, visited: set[tuple[int, int]]) -> Iterator[File]:
+def _identity(folder: str) -> Hashable:
+    """The same through any link. Some network and FUSE filesystems give every folder the inode 0."""
+    status = os.stat(folder)
+    return (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(folder)
+
+
+def _walk(folder: str, root: str, visited: set[Hashable]) -> Iterator[File]:
     with reading(folder):
-        status = os.stat(folder)
-        if (status.st_dev, status.st_ino) in visited:
+        if (identity := _identity(folder)) in visited:
             return
-        visited.add((status.st_dev, status.st_ino))
+        visited.add(identity)
         entries = list(os.scandir(folder))
     for entry in entries:
         if entry.name.endswith(("_delta_log", ".json", ".json.gz", ".hoodie")):
@@ -112,7 +101,7 @@ def _matches(parts: list[str], pattern: list[str]) -> bool:
 class Found:
     """The inputs in the order named, each folder's sorted by path, and the files there that hold no table."""
 
-    sources: list[Source] = field(default_factory=list)
+    sources: list[Input] = field(default_factory=list)
     passed_over: list[str] = field(default_factory=list)
 
 
@@ -126,6 +115,8 @@ class _Finder:
             return False
         if file.path in self.known or _DATA.search(file.path):
             return True
+        if _SPARK_JSON.search(file.path):
+            return file.size > 0  # Spark writes an empty file for a task without rows
         with reading(file.path):
             if file.peek(8).startswith(_MAGIC):  # Hive and Athena write tables without a suffix
                 return True
@@ -152,7 +143,7 @@ class _Finder:
                 folder = os.path.dirname(folder)
 
     def _add_glob(self, name: str) -> None:
-        pattern, files, visited = os.path.expanduser(name), list[File](), set[tuple[int, int]]()
+        pattern, files, visited = os.path.expanduser(name), list[File](), set[Hashable]()
         base = os.path.dirname(re.split(r"[*?[]", pattern)[0]) or "."
         for match in glob.glob(pattern, recursive=True):
             if not any(map(_hidden, os.path.relpath(match, base).split(os.sep))):
@@ -193,13 +184,14 @@ class _Finder:
         scheme, _, whole = uri.partition("://")
         parts = whole.split("/")
         fixed = next((i for i, part in enumerate(parts) if glob.has_magic(part)), len(parts))
+        root = f"{scheme}://{'/'.join(parts[:fixed])}"
         with reading(uri):
-            filesystem, base = locate(f"{scheme}://{'/'.join(parts[:fixed])}", query)
-            if (top := retrying(lambda: filesystem.get_file_info(base))).is_file:
+            filesystem, base = locate(root, query)
+            if (top := filesystem.get_file_info(base)).is_file:
                 infos = [top]
             else:
                 selector = fs.FileSelector(base, recursive=True, allow_not_found=self.may_be_empty)
-                infos = retrying(lambda: filesystem.get_file_info(selector))
+                infos = filesystem.get_file_info(selector)
         files = []
         for info in infos:
             relative = info.path[len(base) :].lstrip("/")
@@ -209,7 +201,7 @@ class _Finder:
                 and not any(map(_hidden, relative.split("/")))
                 and _matches(relative.split("/"), parts[fixed:])
             ):
-                path = f"{scheme}://{info.path}"
+                path = f"{root}/{relative}" if relative else root
                 files.append(File(path, info.size, "", (info.mtime_ns or 0) / 1e9, partition_of(path), query))
 
         def stamped(file: File) -> File:
@@ -231,12 +223,12 @@ def discover(
             finder.found.sources.append(source)
         elif not isinstance(source, str | os.PathLike):
             raise UsageError(f"A source is a path, a URI, '-' or a table, not {source!r:.60}.")
-        elif (name := os.fsdecode(source).removeprefix("file://")) == "-":
+        elif (name := os.fsdecode(source)) == "-":
             finder.found.sources.append(Pipe("standard input", sys.stdin.buffer if sys.stdin else io.BytesIO()))
         elif is_remote(name):
             finder.add_remote(name)
         else:
-            finder.add_local(name)
+            finder.add_local(without_file_scheme(name))
     if not finder.found.sources and not may_be_empty:
         raise UsageError("There is no table to read. Name a data file, a folder, a glob, a URI or '-'.")
     return finder.found

@@ -17,8 +17,10 @@ from streamblr.design import buffers, values
 from streamblr.design.chunks import Chunk
 from streamblr.design.columns import Column, Kind, find_column, matches
 from streamblr.errors import DataError
-from streamblr.io.files import File, reading
-from streamblr.ledger.entries import Partition, Tail
+from streamblr.io.files import File
+from streamblr.io.partitions import Partition, partition_values
+from streamblr.io.tail import Tail
+from streamblr.io.unreadable import reading
 
 # The columns to read under the model's names. None leaves one as it is stored.
 Wanted = Mapping[str, Column | None]
@@ -93,7 +95,7 @@ class Table(ABC):
     ) -> None:
         self.name, self.names, self._metadata = name, names, metadata or {}
         self._counts = Counter(names)
-        self._partition = {key: value for key, value in partition if not matches(key, names)}
+        self._partition = {key: value for key, value in partition_values(partition).items() if not matches(key, names)}
 
     def features(self) -> list[str]:
         """The columns that are features by default: all but a pandas index."""

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import os
-import secrets
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 
 from streamblr.design.values import uuids_as_text
 from streamblr.errors import DataError, UsageError
-from streamblr.io.files import is_remote, locate, split_uri
+from streamblr.io.filesystem import atomic_write
+from streamblr.io.sources import Input
+from streamblr.io.uris import real_path
 
 _FORMATS = {
     ".parquet": "parquet",
@@ -33,34 +34,24 @@ def format_of(output: str) -> str:
     return found
 
 
-def require_apart(output: str, checkpoint: str, sources: Iterable[Any]) -> None:
-    if os.path.realpath(output) in map(os.path.realpath, (checkpoint, *(source.path for source in sources))):
+def require_apart(output: str, checkpoint: str, inputs: Iterable[Input]) -> None:
+    if real_path(output) in map(real_path, (checkpoint, *(one.path for one in inputs))):
         raise UsageError(f"`output=` {output} is also an input. Write it somewhere else.")
 
 
 @contextmanager
-def replacing(output: str) -> Iterator[Any]:
-    """A binary stream. After an error, whatever was at `output` is still there, and nothing else."""
+def open_output(output: str) -> Iterator[BinaryIO]:
+    """Standard output for '-'. After an error, whatever was at any other `output` is still there, and nothing else."""
     if output == "-":
         yield sys.stdout.buffer
         return
-    filesystem, path = locate(*split_uri(output)) if is_remote(output) else (None, os.path.realpath(output))
-    folder, name = os.path.split(path)
-    temporary = f"{folder}/.{name}.{secrets.token_hex(4)}.tmp"
     try:
-        with (
-            filesystem.open_output_stream(temporary, None)
-            if filesystem
-            else pa.OSFile(os.fsencode(temporary), "w") as stream
-        ):
+        with atomic_write(output) as stream:
             yield stream
-        (filesystem.move if filesystem else os.replace)(temporary, path)
     except OSError as error:
-        reason = os.strerror(error.errno) if error.errno else error
-        raise DataError(f"Cannot write {output.partition('?')[0]}: {reason}. Choose another `output=`.") from None
-    finally:
-        with suppress(OSError):
-            (filesystem.delete_file if filesystem else os.unlink)(temporary)
+        raise DataError(
+            f"Cannot write {output.partition('?')[0]}: {error.strerror or error}. Choose another `output=`."
+        ) from None
 
 
 def _plain(array: pa.Array) -> pa.Array:
@@ -104,7 +95,7 @@ def _writer(stream: Any, schema: pa.Schema, form: str) -> Any:
 def write_tables(tables: Iterable[pa.Table], output: str) -> None:
     """The first table, which must exist, sets the columns' types."""
     form, writer, schema = format_of(output), None, None
-    with replacing(output) as stream:
+    with open_output(output) as stream:
         try:
             for table in tables:
                 table = _conformed(table, schema)

@@ -4,26 +4,17 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from enum import StrEnum
 from typing import Any
 
 from streamblr.errors import DataError
+from streamblr.io.partitions import Partition
+from streamblr.io.tail import Tail
 from streamblr.tables.tally import Tally
 
-Partition = tuple[tuple[str, str | None], ...]
 # Files that agree this far, 1 KiB, share more than a header.
 _PROBES_FOR_CERTAINTY = 3
 # So many files with one start share only a long header.
 _MOST_ALIKE = 8
-
-
-class Tail(StrEnum):
-    """What became of a text file's last line, if no line end followed it."""
-
-    NONE = "none"
-    CUT = "cut"  # half a row, so not read
-    WAITING = "waiting"  # a whole row so far, but the file is being written
-    COUNTED = "counted"
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from collections.abc import Callable
 import xxhash
 
 from streamblr.io.compression import codec_of, unpacked
-from streamblr.io.files import File, reading
+from streamblr.io.files import File
+from streamblr.io.unreadable import reading
 from streamblr.linalg.arrays import scratch
 
 LEAF = 4 << 20

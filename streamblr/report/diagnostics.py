@@ -13,7 +13,7 @@ from streamblr.checks.evaluate import Scores, joined_sums, score_sums
 from streamblr.checks.residuals import residuals
 from streamblr.design.chunks import Chunk
 from streamblr.io import scan
-from streamblr.io.sources import Source
+from streamblr.io.sources import Input
 from streamblr.linalg.arrays import Array
 from streamblr.tables.fits import Predictor
 
@@ -63,7 +63,7 @@ def _of_chunk(predictor: Predictor, chunk: Chunk) -> Diagnostics:
 
 
 def diagnose(
-    predictor: Predictor, sources: list[Source], options: Mapping[str, str], threads: int | None
+    predictor: Predictor, sources: list[Input], options: Mapping[str, str], threads: int | None
 ) -> Diagnostics | None:
     """None if the sources hold no row. The sample is the rows that drew the lowest random keys, in their order."""
     units = scan.units(sources, predictor.design.columns, predictor.chunk_rows, options)

@@ -12,7 +12,7 @@ from streamblr.checkpoint import load_model
 from streamblr.errors import DataError, UsageError
 from streamblr.io.opening import text_options
 from streamblr.io.sources import discover
-from streamblr.io.writers import replacing, require_apart
+from streamblr.io.writers import open_output, require_apart
 from streamblr.report import charts
 from streamblr.report.diagnostics import Diagnostics, diagnose
 from streamblr.report.effects import Effects, Panel, Regression
@@ -151,7 +151,7 @@ def write(
         raise UsageError("`output=` must end in .html, or be '-' for standard output.")
     effects, found = Effects(model, level), None
     # Opened first, so that a folder that cannot be written is found before a long pass.
-    with replacing(output) as stream, matplotlib.style.context("default"):
+    with open_output(output) as stream, matplotlib.style.context("default"):
         options = text_options(model.ledger.options, text)
         if sources and (found := diagnose(model.predictor(), inputs, options, threads)) is None:
             raise DataError("The sources hold no rows. Leave them out for a report on the model alone.")

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from os.path import commonprefix, dirname
 
-from streamblr.ledger.entries import Entry, Ledger, Tail
+from streamblr.io.tail import Tail
+from streamblr.ledger.entries import Entry, Ledger
 from streamblr.report.markup import folded, table, tag
 from streamblr.tables.coefficients import Coefficients
 

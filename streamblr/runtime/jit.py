@@ -1,21 +1,48 @@
-"""Numba compilation, cached where a cache folder is writable."""
+"""Numba compilation, with a cache that can only ever save time."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.caching import FunctionCache
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def compiled(*signature: Any, nogil: bool = False, reorder: bool = False) -> Callable[[F], F]:
-    """`reorder` lets sums vectorise, and would undo a compensated sum. NaN always keeps its meaning."""
-    options = {"error_model": "numpy", "nogil": nogil, "fastmath": {"contract", *["reassoc"] * reorder}}
+class _ForgivingCache(FunctionCache):  # type: ignore[misc]
+    """Numba's own cache raises at every start once one of its files is damaged, as after a power cut."""
+
+    def load_overload(self, signature: object, context: object) -> object:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:  # a damaged pickle can raise anything
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, signature: object, compiled: object) -> None:
+        with suppress(Exception):  # a full disk, or a damaged index that could not be replaced
+            super().save_overload(signature, compiled)
+
+
+def compiled(*signatures: Any, nogil: bool = False, reorder: bool = False) -> Callable[[F], F]:
+    """Compile for `signatures` at once and for no others, or without them for the types of each call.
+
+    `reorder` lets sums vectorise, and would undo a compensated sum. NaN always keeps its meaning.
+    """
+    fastmath = {"contract", "reassoc"} if reorder else {"contract"}
 
     def decorate(function: F) -> F:
-        try:
-            return cast(F, numba.njit(*signature, cache=True, **options)(function))
-        except (RuntimeError, OSError):
-            return cast(F, numba.njit(*signature, **options)(function))
+        kernel = numba.njit(error_model="numpy", nogil=nogil, fastmath=fastmath)(function)
+        if kernel is function:  # NUMBA_DISABLE_JIT is set
+            return function
+        with suppress(RuntimeError, OSError):  # no cache folder is writable
+            kernel._cache = _ForgivingCache(function)
+        for signature in signatures:
+            kernel.compile(signature)
+        if signatures:
+            kernel.disable_compile()
+        return cast(F, kernel)
 
     return decorate

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from streamblr.checkpoint import Writer, missing
-from streamblr.checkpoint.journal import Journal, Record
+from streamblr.checkpoint.journal import AcceptedRequest, Journal
 from streamblr.checkpoint.writer import journal_of, journal_path
 from streamblr.design.columns import find_column
 from streamblr.errors import CheckpointError, DataError
@@ -22,7 +22,7 @@ from streamblr.server.bodies import Refusal, Rows, compact
 
 log = logging.getLogger("streamblr")
 
-_MOST_WAITING = 4_096  # keeps a commit within SQLite's limit on the values in a statement
+_MOST_WAITING = 4_096  # bounds the requests held in memory while the disk is slow
 _FOLD_BYTES = 8 << 20  # bounds what a reader or a restart has to replay
 _MOST_GROUPS_COPIED = 250
 _RETRY_SECONDS = 1.0
@@ -32,7 +32,7 @@ _RETRY_SECONDS = 1.0
 class _Commit:
     """Requests that become durable, or fail, together."""
 
-    records: list[Record] = field(default_factory=list)
+    records: list[AcceptedRequest] = field(default_factory=list)
     rows: int = 0
     done: asyncio.Event = field(default_factory=asyncio.Event)
     durable: bool = False
@@ -73,7 +73,7 @@ class Store:
         self._number = max(self._last, time.time_ns() // 1000)
         self._disk = ThreadPoolExecutor(1)
         self._next = _Commit()
-        self._keys: dict[bytes, tuple[Record, _Commit]] = {}  # those whose records are not trimmed yet
+        self._keys: dict[bytes, tuple[AcceptedRequest, _Commit]] = {}  # those whose records are not trimmed yet
         self._wake, self._sound = asyncio.Event(), asyncio.Event()
         self._sound.set()
         self._stopping = False
@@ -130,7 +130,7 @@ class Store:
             raise
         self._number += 1
         self._last, commit = self._number, self._next
-        commit.records.append(record := Record(self._last, text, hashed, digest, int(time.time())))
+        commit.records.append(record := AcceptedRequest(self._last, text, hashed, digest, int(time.time())))
         commit.rows += len(rows)
         self._unfolded_bytes += len(text)
         if hashed is not None:

@@ -12,7 +12,7 @@ from streamblr.errors import UsageError
 from streamblr.inference.prediction import quantile
 from streamblr.io import scan
 from streamblr.io.opening import text_options
-from streamblr.io.sources import Source
+from streamblr.io.sources import Input
 from streamblr.linalg.arrays import Array
 from streamblr.model import Model
 from streamblr.tables import frames
@@ -21,7 +21,7 @@ _RESULTS = ("prediction", "se", "lower", "upper")
 
 
 def prediction_tables(
-    model: Model, sources: list[Source], level: float, keep: Sequence[str], threads: int | None, **text: Any
+    model: Model, sources: list[Input], level: float, keep: Sequence[str], threads: int | None, **text: Any
 ) -> Iterator[pa.Table]:
     """The `keep` columns and the results, a row for each input row. With no row, one empty table."""
     predictor, targets = model.predictor(), model.settings.target_names

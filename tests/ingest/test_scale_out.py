@@ -22,6 +22,7 @@ import streamblr
 from streamblr import CheckpointError, DataError, UsageError
 from streamblr.checkpoint import Writer
 from streamblr.integrations.dask import connected
+from streamblr.io.filesystem import atomic_write
 
 SECRET = "a-dummy-secret-for-tests"
 
@@ -35,6 +36,9 @@ class Relay(socketserver.BaseRequestHandler):
             while data := (sender := select.select([self.request, moto], [], [])[0][0]).recv(1 << 20):
                 if line := re.match(rb"([A-Z]+) (/\S*) HTTP/1.1\r\n", data):
                     server.requests.append((line[1].decode(), line[2].decode()))
+                    if server.refused(line[1].decode(), line[2].decode(), data.lower()):
+                        self.request.sendall(b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n")
+                        return
                     if server.failures and line[1] == b"GET" and line[2].endswith(b".parquet"):
                         server.failures -= 1
                         self.request.sendall(b"HTTP/1.1 503 Slow Down\r\nContent-Length: 0\r\n\r\n")
@@ -54,6 +58,7 @@ def storage():
     relay = socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay)
     relay.daemon_threads = True
     relay.moto_port, relay.requests, relay.failures = port, [], 0
+    relay.refused = lambda method, path, request: False
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             patch.delenv(name)
@@ -118,6 +123,42 @@ def test_passing_faults_are_retried_and_an_overwrite_is_noticed(storage, bucket,
         streamblr.fit(uri, checkpoint=tmp_path / "m.blr")
     with pytest.raises(DataError, match="nothing"):
         streamblr.fit(f"{uri}/nothing", target="y")
+
+
+def test_a_refusal_is_not_retried(storage, bucket, monkeypatch):
+    uri, put, _ = bucket
+    put("a.parquet", numbers(100))
+    monkeypatch.setattr(storage, "refused", lambda method, path, _: method == "GET" and path.endswith(".parquet"))
+    storage.requests.clear()
+    with pytest.raises(DataError, match=r"a\.parquet.*may be read"):
+        streamblr.fit(uri, target="y")
+    assert storage.requests.count(("GET", f"/{uri[5:]}/a.parquet")) == 1
+
+
+def test_an_object_too_large_to_copy_is_never_left_short(storage, bucket, monkeypatch):
+    uri, _, filesystem = bucket
+
+    def write(data):
+        with atomic_write(f"{uri}/out") as stream:
+            stream.write(data)
+
+    def objects():
+        infos = filesystem.get_file_info(fs.FileSelector(uri[5:]))
+        return {info.base_name: filesystem.open_input_file(info.path).read() for info in infos}
+
+    write(b"old")
+    with pytest.raises(KeyboardInterrupt), atomic_write(f"{uri}/out") as stream:
+        stream.write(b"half")
+        raise KeyboardInterrupt
+    assert objects() == {"out": b"old"}
+    monkeypatch.setattr("streamblr.io.filesystem._MOST_BYTES_COPIED", 10)
+    monkeypatch.setattr(storage, "refused", lambda method, path, request: b"x-amz-copy-source" in request)
+    write(b"large" * 100)
+    assert objects() == {"out": b"large" * 100}
+    monkeypatch.setattr(storage, "refused", lambda method, path, _: method == "GET" and path.endswith(".tmp"))
+    with pytest.raises(OSError):
+        write(b"later" * 100)
+    assert objects() in ({}, {"out": b"large" * 100})
 
 
 def test_a_remote_checkpoint_is_not_replaced_under_a_rival(bucket):

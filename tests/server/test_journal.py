@@ -126,8 +126,30 @@ def test_an_inspected_journal_still_counts_and_reading_creates_no_file(folder):
 def test_keys_outlive_their_rows_for_the_window_only(folder):
     now = int(time.time())
     with closing(journal.Journal(str(folder / "new.journal"), new_for="m.blr")) as opened:
-        old = journal.Record(1, "[]", b"old", b"a", now - journal.KEY_SECONDS - 1)
-        opened.append([old, journal.Record(2, "[]", b"new", b"b", now)])
+        old = journal.AcceptedRequest(1, "[]", b"old", b"a", now - journal.KEY_SECONDS - 1)
+        opened.append([old, journal.AcceptedRequest(2, "[]", b"new", b"b", now)])
         opened.trim(1)
         opened.trim(2)
         assert (opened.digest_of(b"old"), opened.digest_of(b"new")) == (None, b"b")
+
+
+def test_a_log_without_its_index_loads_from_a_read_only_folder(folder):
+    (folder / "m.blr.journal-shm").unlink()
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    folder.chmod(0o555)
+    try:
+        assert count() == 8
+    finally:
+        folder.chmod(0o755)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before  # root could have written there
+
+
+def test_a_large_commit_fits_an_old_sqlite_and_is_whole_or_absent(folder):
+    requests = [journal.AcceptedRequest(number, "[]", None, None, 0) for number in range(1, 1001)]
+    with closing(journal.Journal(path := str(folder / "new.journal"), new_for="m.blr")) as opened:
+        opened._db.setlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER, 999)
+        with pytest.raises(CheckpointError, match="UNIQUE"):
+            opened.append([*requests, requests[0]])
+        assert not journal.read(path).records
+        opened.append(requests)
+        assert list(journal.read(path).records) == list(range(1, 1001))

@@ -11,10 +11,11 @@ import pyarrow as pa
 
 from streamblr.design.columns import Column
 from streamblr.io.compression import codec_of, unpacked
-from streamblr.io.files import File, Pipe
+from streamblr.io.files import File
+from streamblr.io.pipes import Pipe
 from streamblr.io.table import Cursor, Locate, Selection, Table, Unit, Wanted
+from streamblr.io.tail import Tail
 from streamblr.io.text import Piece, Position, TextOptions, TextTable
-from streamblr.ledger.entries import Tail
 
 # A model that asks for longer chunks than this pays for each one, so its units join several pieces.
 _LONG_CHUNK = 64_000
