@@ -1,8 +1,9 @@
 """From cells to typed columns. Arrow tries first; Python then parses each different cell once."""
 
-import json
+import re
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 import pyarrow as pa
@@ -12,6 +13,8 @@ from streamblr.design.missing import DEFAULT_MISSING, MissingValues
 from streamblr.design.numbers import NumberStyle
 
 T = TypeVar("T")
+# What people write for a missing value: a word, marks such as ***, or a code such as -999.
+_PLACEHOLDER = re.compile(r"\D+|-?\d+")
 
 
 class BadCell(Exception):
@@ -30,7 +33,10 @@ def parse_distinct(
         try:
             parsed.append(None if missing.is_value(text) else parse(text))
         except ValueError as error:
-            raise BadCell(encoded.indices.to_pylist().index(len(parsed)), text, str(error)) from None
+            problem = str(error)
+            if _PLACEHOLDER.fullmatch(text):
+                problem += " If it stands for a missing value, name it in `missing_values=`."
+            raise BadCell(encoded.indices.to_pylist().index(len(parsed)), text, problem) from None
     return parsed, encoded.indices
 
 
@@ -53,13 +59,24 @@ def parsed_floats(cells: pa.Array, parse: Callable[[str], float], missing: Missi
     return buffers.numbers(parsed, pa.float64()).take(rows)
 
 
-def to_numbers(cells: pa.Array, style: NumberStyle, missing: MissingValues) -> pa.Array:
-    if cells.type == pa.float64():
-        return buffers.nan_to_null(cells)
-    plain = style.decimal == "." and not style.doubts(b".")
-    if plain and (cast := cast_cells(cells, pa.float64(), missing=missing)) is not None:
-        return buffers.nan_to_null(cast)
-    return parsed_floats(cells, style.parse, missing)
+def to_numbers(cells: pa.Array, style: NumberStyle, missing: MissingValues, symbol: str = "") -> pa.Array:
+    """`cells` are text, or floats that Arrow has read already. `symbol` is as in `NumberStyle.parse`."""
+    numbers = cells if cells.type == pa.float64() else None
+    if numbers is None and not symbol and style.decimal == "." and not style.doubts(b"."):
+        numbers = cast_cells(cells, pa.float64(), missing=missing)
+    if numbers is None:
+        numbers = parsed_floats(cells, partial(style.parse, symbol=symbol), missing)
+    return without_codes(buffers.nan_to_null(numbers), missing)
+
+
+def without_codes(numbers: pa.Array, missing: MissingValues) -> pa.Array:
+    """Floats with null in place of codes such as -999."""
+    if not missing.numbers:
+        return numbers
+    import pyarrow.compute as pc
+
+    is_code = pc.is_in(numbers, value_set=buffers.numbers(missing.numbers, pa.float64()))
+    return pc.if_else(is_code, pa.nulls(len(numbers), numbers.type), numbers)
 
 
 def to_levels(cells: pa.Array, missing: MissingValues = DEFAULT_MISSING) -> pa.Array:
@@ -67,20 +84,3 @@ def to_levels(cells: pa.Array, missing: MissingValues = DEFAULT_MISSING) -> pa.A
     written = encoded.dictionary.to_pylist()
     levels = [None if missing.is_level(cell) else cell.strip() for cell in written]
     return encoded if levels == written else buffers.strings(levels).take(encoded.indices).dictionary_encode()
-
-
-def to_vectors(cells: pa.Array, width: int) -> pa.Array:
-    from streamblr.io.text.jsonl import vector
-
-    if pa.types.is_list(cells.type):
-        with suppress(pa.ArrowInvalid):
-            return cells.cast(pa.list_(pa.float64(), width))
-        cells = buffers.strings([None if row is None else json.dumps(row) for row in cells.to_pylist()])
-
-    def parse(text: str) -> list[float | None]:
-        if (found := vector(text)) is None or len(found) != width:
-            raise ValueError(f"is not an array of {width} numbers, as earlier rows are. Correct it.")
-        return found
-
-    parsed, rows = parse_distinct(cells, parse)
-    return buffers.vectors(parsed, width).take(rows)

@@ -10,8 +10,6 @@ _NEVER_A_LEVEL |= _SPREADSHEET_ERRORS
 # These can be real levels: no garage, the minus strand.
 _NEVER_A_VALUE = _NEVER_A_LEVEL | {"None", "nil", "missing", "-", "--", "\u2013", "\u2014", ".", ".."}
 
-BOOLEANS = {"true": 1.0, "false": 0.0}
-
 
 class MissingValues:
     """The default spellings, or the user's `words` in their place.
@@ -32,11 +30,15 @@ class MissingValues:
 
     def is_value(self, text: str) -> bool:
         """Whether `text` is missing in a column of numbers, times or durations."""
-        return text.strip().lower() in self._values
+        return text.strip().lower() in self._values or self._is_code(text)
 
     def is_level(self, text: str) -> bool:
         """Whether `text` is missing in a categorical column."""
-        return text.strip().lower() in self._levels
+        return text.strip().lower() in self._levels or self._is_code(text)
+
+    def _is_code(self, text: str) -> bool:
+        """A writer turns -999 into -999.0 in a column of floats."""
+        return bool(self.numbers) and any(number in self.numbers for number in _numbers_among([text]))
 
 
 def _numbers_among(words: Iterable[str]) -> tuple[float, ...]:

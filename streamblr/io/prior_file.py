@@ -1,37 +1,33 @@
 """A prior written in a file, as a mean and an SD for each column or coefficient name."""
 
-import csv
+import io
 import json
+import re
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from streamblr.design.columns import Kind, listing, matches
 from streamblr.errors import DataError
+from streamblr.io.text import TextOptions, TextTable
 
 _EXAMPLE = 'An entry looks like "area": {"mean": 5, "sd": 2}, or in CSV has the columns name, mean and sd.'
-
-
-def _entries(path: str, text: str) -> Any:
-    if text.lstrip().startswith("{") or path.lower().endswith(".json"):
-        return json.loads(text)
-    if not path.lower().endswith((".csv", ".tsv")):
-        return tomllib.loads(text)
-    lines = text.strip().splitlines() or [""]
-    header, *rows = csv.reader(lines, delimiter=max(",;\t", key=lines[0].count), skipinitialspace=True)
-    rows = [[cell.strip() for cell in row] for row in rows if "".join(row).strip()]
-    if len({row[0] for row in rows}) < len(rows):
-        raise ValueError("a name stands twice")
-    return {row[0]: {key: cell for key, cell in zip(header[1:], row[1:], strict=True) if cell} for row in rows}
+# R writes NA for a mean that is left out. A spreadsheet's #DIV/0! must not pass for one.
+_TABLE_OPTIONS = TextOptions(missing_values=("NA",))
+# The reader's options are for data files, so its advice to give one does not apply here.
+_ADVICE = re.compile(r"(?<=[.]) (?:Give|Name|Correct|Write|Repair|If) [^`]*`.*")
 
 
 def read_prior(path: str) -> dict[str, dict[str, float]]:
     """The arguments `prior_mean` and `prior_cov`. The name '*' stands for every other, which otherwise is flat."""
     try:
-        entries = _entries(path, Path(path).read_text(encoding="utf-8-sig"))
+        text = Path(path).read_bytes().decode("utf-8-sig")
     except OSError as error:
         raise DataError(f"Cannot read the prior file {path}: {error.strerror}.") from None
-    except (ValueError, csv.Error, RecursionError) as error:
-        raise DataError(f"The prior file {path} does not parse: {error}. {_EXAMPLE}") from None
+    except UnicodeDecodeError:
+        raise DataError(f"The prior file {path} is not UTF-8 text. Save it as UTF-8.") from None
+    entries = _entries(path, text)
     if not entries or not isinstance(entries, dict):
         raise DataError(f"The prior file {path} names no column. {_EXAMPLE}")
     means, variances = {}, {}
@@ -42,8 +38,53 @@ def read_prior(path: str) -> dict[str, dict[str, float]]:
             if stated or not sd > 0:
                 raise ValueError
             variances[name] = sd * sd
-        except (AttributeError, KeyError, TypeError, ValueError):
+        except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
             raise DataError(
                 f"{path}: {name!r} needs a positive sd, a mean if not 0, and nothing else. {_EXAMPLE}"
             ) from None
     return {"prior_mean": means, "prior_cov": variances}
+
+
+def _entries(path: str, text: str) -> Any:
+    suffix = Path(path).suffix.lower()
+    is_json = text.lstrip().startswith("{") or suffix == ".json"
+    if is_json or suffix not in (".csv", ".tsv"):
+        try:
+            return json.loads(text) if is_json else tomllib.loads(text)
+        except (ValueError, RecursionError) as error:
+            if is_json or suffix == ".toml" or not re.search(r"(?i)\bsd\b(?! *=)", text):
+                place = re.search(r"line \d+", str(error))
+                where = f"{path}, {place[0]}" if place else path
+                raise DataError(f"{where} does not parse as {'JSON' if is_json else 'TOML'}. {_EXAMPLE}") from None
+    try:
+        rows = list(_table_rows(path, text))
+    except DataError as error:
+        problem, advised = _ADVICE.subn("", str(error))
+        way_out = " In a prior file each row fits the header, and numbers are plain, such as 1234.5." if advised else ""
+        raise DataError(problem + way_out) from None
+    entries = {}
+    for line, name, entry in rows:
+        if not name or name in entries:
+            problem = f"{name!r} stands twice. Keep one of them" if name else "the row has no name. Give it one"
+            raise DataError(f"{path}, line {line}: {problem}.")
+        entries[name] = entry
+    return entries
+
+
+def _table_rows(path: str, text: str) -> Iterator[tuple[int, str, dict[str, float]]]:
+    """Each row's line, its name and the numbers that it states."""
+    table = TextTable(lambda: io.BytesIO(text.encode()), path, _TABLE_OPTIONS, ["name", "mean", "sd"])
+    numbers = [name for name in ("mean", "sd") if matches(name, table.names)]
+    others = [name for name in table.names if not matches(name, numbers)]
+    kinds = table.kinds(others)
+    # Beside a column of numbers with another name, such as `mu`, a mean of 0 is unlikely to be what was meant.
+    if "sd" not in numbers or ("mean" not in numbers and Kind.NUMBER in kinds.values()):
+        lacking = "mean" if "sd" in numbers else "sd"
+        raise DataError(f"{path} has no column {lacking!r}. Its columns are {listing(table.names)}. {_EXAMPLE}")
+    # The names may also be in a first column that is called something else or, as pandas writes it, nothing.
+    key = "name" if matches("name", table.names) else table.header[0]
+    if key != "name" and matches(key, numbers):
+        raise DataError(f"{path} has no column 'name'. Its columns are {listing(table.names)}.")
+    for piece in table.pieces({key: None} | dict.fromkeys(numbers, Kind.NUMBER)):
+        for line, row in zip(piece.lines(), piece.parse().to_pylist(), strict=True):
+            yield line, row[key].strip(), {name: row[name] for name in numbers if row[name] is not None}

@@ -93,7 +93,7 @@ def test_cells(cells, options, expected):
         (["1", "oops", "3"], "line 3, column 'x': 'oops' .*`categorical="),
         (["kg", "1"], "line 2.*'kg'"),
         (["?!", "?!", "?!", "1", "2"], "line 2"),
-        *[([odd], "line 2.*no unit") for odd in ("$12", "5%", "(3.5)", "12 kg", "1.234,5 \u20ac", "<0.1")],
+        *[([odd], "line 2.*no unit") for odd in ("(3.5)", "12 kg", "<0.1")],
         (["1", "1,234"], "line 3.*1234 or 1.234.*`decimal="),
         (["1.5", "2,5"], "line 3.*`decimal=','"),
         (["01/02/2024"], "line 2.*month first.*`date_format="),

@@ -57,7 +57,7 @@ def _exactly(read: Read, size: int) -> bytes:
     return b"".join(parts)
 
 
-class Source:
+class TextStream:
     """The head is kept in memory. A stream that opens only once is spooled while it is looked ahead in."""
 
     def __init__(self, open_stream: Callable[[], Any], name: str, encoding: str, reopenable: bool) -> None:

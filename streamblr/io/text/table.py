@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
-from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -14,12 +13,12 @@ from streamblr.design import cells as convert
 from streamblr.design.columns import Kind
 from streamblr.design.kinds import infer, values
 from streamblr.design.missing import MissingValues
-from streamblr.design.numbers import NumberStyle, shown_mark
+from streamblr.design.numbers import NumberStyle, may_hold_symbols, shown_mark, split_symbol
 from streamblr.design.times import TimeStyle, to_durations, to_times
 from streamblr.errors import DataError
 from streamblr.io.text.delimited import Delimited
 from streamblr.io.text.options import Position, TextOptions
-from streamblr.io.text.stream import Bytes, Source, decode
+from streamblr.io.text.stream import Bytes, TextStream, decode
 
 if TYPE_CHECKING:
     from streamblr.io.text.jsonl import JsonLines
@@ -28,6 +27,9 @@ if TYPE_CHECKING:
 _JSON = re.compile(r'\ufeff?(?:\s*(?:\[\s*)?\{\s*(?:["}]|\Z)|(?:.*\n){1,3}\{ *"[^"]+" *:)')
 # A kind rests on at least this many cells where the file has them, and at most this many different ones.
 _FEWEST, _MOST = 20, 500
+_MOST_COLUMNS = 20_000
+# Enough of the head to hold the first value of most columns.
+_GLANCE_BYTES = 8 << 10
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class _Plan:
 
     name: str
     format: "Delimited | JsonLines"
-    columns: Mapping[str, Kind | None]
+    read_as: Mapping[str, Kind | None]  # None reads a column as text
     style: NumberStyle
     converters: Sequence[Callable[[pa.Array], pa.Array]]
 
@@ -57,21 +59,24 @@ class Piece:
 
     def parse(self) -> pa.RecordBatch:
         plan = self._plan
-        if not plan.columns:
-            rows = len(list(plan.format.lines(self._data, self._line)))
+        if not plan.read_as:
+            rows = len(self.lines())
             return pa.RecordBatch.from_arrays([pa.nulls(rows)], [""]).select([])
-        read = plan.format.read(self._data, self._line, plan.columns, plan.style)
+        read = plan.format.read(self._data, self._line, plan.read_as, plan.style)
         columns = []
-        for name, cells, converter in zip(plan.columns, read, plan.converters, strict=True):
+        for name, cells, converter in zip(plan.read_as, read, plan.converters, strict=True):
             try:
                 columns.append(converter(cells))
             except convert.BadCell as bad:
                 raise DataError(f"{plan.name}, line {self.line_of(bad.row)}, column {name!r}: {bad}") from None
-        return pa.RecordBatch.from_arrays(columns, list(plan.columns))
+        return pa.RecordBatch.from_arrays(columns, list(plan.read_as))
+
+    def lines(self) -> list[int]:
+        """The physical line on which each row of `parse()` starts."""
+        return self._plan.format.lines(self._data, self._line)
 
     def line_of(self, row: int) -> int:
-        """The physical line on which a row of `parse()` starts."""
-        return next(islice(self._plan.format.lines(self._data, self._line), row, None))
+        return self.lines()[row]
 
 
 class TextTable:
@@ -88,22 +93,24 @@ class TextTable:
     ) -> None:
         self._name, self._options = name, options
         self._missing = MissingValues(options.missing_values)
-        self._source = Source(open_stream, name, options.encoding, reopenable)
-        text = decode(self._source.head, name, 1)
+        self._stream = TextStream(open_stream, name, options.encoding, reopenable)
+        text = decode(self._stream.head, name, 1)
         if text.count("\0", 0, 100) > 1:
             raise DataError(f"{name} is not a text table. If it is UTF-16, give `encoding='utf-16'`.")
         self._format: Delimited | JsonLines
         if _JSON.match(text):
             from streamblr.io.text import jsonl
 
-            self._format = jsonl.JsonLines(self._source)
+            self._format = jsonl.JsonLines(self._stream)
         else:
-            self._format = Delimited(self._source, text, options.delimiter, wanted, self._missing)
+            self._format = Delimited(self._stream, text, options.delimiter, wanted, self._missing)
         self.names: list[str] = self._format.names
+        self.header: list[str] = self._format.header  # also the columns that have no name
         self._widths: dict[str, int] = {}
 
     def kinds(self, names: Sequence[str]) -> dict[str, Kind | None]:
         """None for a column with no value in the whole file."""
+        self._check_count(names)
         return {
             name: Kind.NUMBER if self.width(name) else infer(seen, self._options.date_format)
             for name, seen in self._survey(names, _FEWEST).items()
@@ -114,10 +121,10 @@ class TextTable:
         if isinstance(self._format, Delimited) or self._format.is_scalar(name):
             return 0
         if name not in self._widths:
-            from streamblr.io.text.jsonl import vector
+            from streamblr.io.text.jsonl import vector_width
 
             first = next(iter(self._survey([name], 1)[name]), "")
-            self._widths[name] = len(vector(first) or [])
+            self._widths[name] = vector_width(first)
             if first.startswith(("[", "{")) and not self._widths[name]:
                 raise DataError(
                     f"{self._name}, column {name!r}: {first[:80]!r} is nested, and only arrays of numbers "
@@ -129,6 +136,7 @@ class TextTable:
         self, columns: Mapping[str, Kind | None], start: Position | None = None, stop: int | None = None
     ) -> Iterator[Piece]:
         """From `start`, an earlier piece's end, to offset `stop`. A kind of None keeps the text as it is."""
+        self._check_count(list(columns))
         given = self._options.decimal
         numeric = [name for name, kind in columns.items() if kind is Kind.NUMBER]
         style = NumberStyle(
@@ -136,19 +144,45 @@ class TextTable:
             may_hold_commas=bool(given) or self._format.may_hold_commas,
             semicolons=self._format.delimiter == ";",
         )
-        converters = [self._converter(name, kind, style) for name, kind in columns.items()]
-        plan = _Plan(self._name, self._format, dict(columns), style, converters)
+        symbols = self._symbols(numeric)
+        converters = [self._converter(name, kind, style, symbols.get(name, "")) for name, kind in columns.items()]
+        # Read as text, so that a bare 5 among percentages is noticed.
+        read_as = {name: None if symbols.get(name) else kind for name, kind in columns.items()}
+        plan = _Plan(self._name, self._format, read_as, style, converters)
         if start is None or start.offset < self._format.start.offset:
             start = self._format.start
-        for data, line, end, terminated in self._source.cuts(self._format.boundary, start, stop):
+        for data, line, end, terminated in self._stream.cuts(self._format.boundary, start, stop):
             yield Piece(end, terminated, terminated or self._format.is_whole(data, line), plan, data, line)
 
-    def _converter(self, name: str, kind: Kind | None, style: NumberStyle) -> Callable[[pa.Array], pa.Array]:
+    def _check_count(self, names: Sequence[str]) -> None:
+        if len(names) > _MOST_COLUMNS:
+            raise DataError(
+                f"{self._name} has {len(names):,} columns to read, and the limit for text is {_MOST_COLUMNS:,}. "
+                "Choose some with `features=`."
+            )
+
+    def _symbols(self, numeric: Sequence[str]) -> dict[str, str]:
+        """The currency or per cent sign, or "", on each column's first value in the head."""
+        symbols: dict[str, str] = {}
+        if may_hold_symbols(self._stream.head):
+            for size in (_GLANCE_BYTES, None):
+                unknown = [name for name in numeric if name not in symbols]
+                for name, cells in zip(unknown, self._head(unknown, size), strict=True):
+                    for text in values(cells, _MOST, self._missing):
+                        symbols[name] = split_symbol(text)[1]
+                        break
+        return symbols
+
+    def _converter(
+        self, name: str, kind: Kind | None, style: NumberStyle, symbol: str
+    ) -> Callable[[pa.Array], pa.Array]:
         match kind:
             case Kind.NUMBER if width := self.width(name):
-                return partial(convert.to_vectors, width=width)
+                from streamblr.io.text.jsonl import to_vectors
+
+                return partial(to_vectors, width=width, missing=self._missing)
             case Kind.NUMBER:
-                return partial(convert.to_numbers, style=style, missing=self._missing)
+                return partial(convert.to_numbers, style=style, missing=self._missing, symbol=symbol)
             case Kind.TIME:
                 codes = self._options.date_format
                 dates = cache(lambda: TimeStyle(list(values(self._head([name])[0])), codes))
@@ -159,11 +193,11 @@ class TextTable:
                 return partial(convert.to_levels, missing=self._missing)
         return lambda cells: cells
 
-    def _head(self, names: Sequence[str]) -> list[pa.Array]:
+    def _head(self, names: Sequence[str], size: int | None = None) -> list[pa.Array]:
         """Conventions come from here alone, so that they are the same wherever reading starts."""
-        data = self._source.head[self._format.start.offset :]
-        if not self._source.head_is_all:
-            data = data[: self._format.boundary(data, len(data))]
+        data = self._stream.head[self._format.start.offset :]
+        if size is not None or not self._stream.head_is_all:
+            data = data[: self._format.boundary(data, min(size or len(data), len(data)))]
         return self._format.sample(data, names) if names else []
 
     def _decimal_mark(self, numeric: Sequence[str]) -> str | None:
@@ -183,7 +217,7 @@ class TextTable:
         """Each column's first values, reading on until it has `enough`."""
         seen: dict[str, Counter[str]] = {name: Counter() for name in names}
         short = list(seen)
-        cuts = self._source.cuts(self._format.boundary, self._format.start, look_ahead=True)
+        cuts = self._stream.cuts(self._format.boundary, self._format.start, look_ahead=True)
         while short and (cut := next(cuts, None)):
             for name, cells in zip(short, self._format.sample(cut[0], short), strict=True):
                 seen[name].update(values(cells, _MOST, self._missing))
