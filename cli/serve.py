@@ -7,6 +7,7 @@ from streamblr.errors import UsageError
 from streamblr.seam import integration
 
 from . import options
+from .flags import as_flags
 
 
 def _token(file: IO[str] | None) -> str | None:
@@ -58,4 +59,4 @@ def serve(
     """
     service = integration("server", "serve")
     limits = service.Limits(max_body_bytes, max_rows, max_new_levels)
-    service.serve(checkpoint, host, port, _token(token_file), limits, checkpoint_every)
+    service.serve(checkpoint, host, port, _token(token_file), limits, checkpoint_every, reword=as_flags)

@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import socket
+from collections.abc import Callable
 from typing import Any
 
 import uvicorn
@@ -63,8 +64,19 @@ async def _run(server: uvicorn.Server, listener: socket.socket, store: Store) ->
         await committing
 
 
-def serve(path: str, host: str, port: int, token: str | None, limits: Limits, checkpoint_every: float) -> None:
-    """Serve until SIGINT or SIGTERM, and then fold the journal into the checkpoint. For the main thread."""
+def serve(
+    path: str,
+    host: str,
+    port: int,
+    token: str | None,
+    limits: Limits,
+    checkpoint_every: float,
+    reword: Callable[[str], str] = str,
+) -> None:
+    """Serve until SIGINT or SIGTERM, and then fold the journal into the checkpoint. For the main thread.
+
+    `reword` is applied to each refusal, so that it can name a limit as whoever started the server would set it.
+    """
     writer = Writer(path)
     if not isinstance(writer.place, OnDisk):
         raise UsageError(f"Serving needs a local disk for its journal. Copy {writer.name} to one and serve that.")
@@ -72,8 +84,10 @@ def serve(path: str, host: str, port: int, token: str | None, limits: Limits, ch
         raise missing(writer.name)
     with _listen(host, port, token) as listener, writer:
         warm_up()
-        store, metrics = Store(writer, checkpoint_every), Metrics()
-        server = uvicorn.Server(uvicorn.Config(Guard(application(store, limits, metrics), token, metrics), **UVICORN))
+        store = Store(writer, checkpoint_every)
+        metrics = Metrics(store)
+        app = Guard(application(store, limits, metrics, reword), token, metrics)
+        server = uvicorn.Server(uvicorn.Config(app, **UVICORN))
         # uvicorn raises its signal again after serving, and that must not cut the last fold short.
         usual = {number: signal.signal(number, server.handle_exit) for number in (signal.SIGINT, signal.SIGTERM)}
         try:

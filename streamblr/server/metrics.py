@@ -1,11 +1,13 @@
-"""Counts and timings in Prometheus' text format."""
+"""Counts and timings for Prometheus."""
 
 from __future__ import annotations
 
-from bisect import bisect_left
-from collections import Counter, defaultdict
-from collections.abc import Iterable
-from itertools import accumulate
+from collections.abc import Iterator
+from functools import cache
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
 from streamblr.server.store import Store
 
@@ -14,45 +16,40 @@ _ROUTES = {"/update", "/predict", "/sample", "/summary", "/health", "/metrics"}
 _BOUNDS = (0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0)
 
 
-def _family(name: str, kind: str, text: str, samples: Iterable[tuple[str, float]]) -> str:
-    lines = [f"# HELP streamblr_{name} {text}", f"# TYPE streamblr_{name} {kind}"]
-    return "\n".join([*lines, *(f"streamblr_{name}{labels} {value}" for labels, value in samples)]) + "\n"
+class _StoreCounts(Collector):
+    """Read at each scrape, so that an update pays nothing for them."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def collect(self) -> Iterator[Metric]:
+        store = self._store
+        unfolded = store.rows_committed - store.rows_folded
+        yield GaugeMetricFamily("streamblr_rows", "Rows in the model.", store.model.n_rows)
+        yield GaugeMetricFamily("streamblr_journal_rows", "Acknowledged rows not folded yet.", unfolded)
+        yield CounterMetricFamily("streamblr_acknowledged_rows", "Rows made durable.", store.rows_committed)
+        yield CounterMetricFamily("streamblr_repeats", "Updates recognised by their Idempotency-Key.", store.repeats)
+        yield CounterMetricFamily("streamblr_commits", "Commits to the journal.", store.commits)
+        yield CounterMetricFamily("streamblr_checkpoints", "Folds into the checkpoint.", store.folds)
+        yield CounterMetricFamily("streamblr_write_failures", "Commits and folds that failed.", store.failures)
 
 
 class Metrics:
-    def __init__(self) -> None:
-        self._requests: Counter[tuple[str, int]] = Counter()
-        self._buckets: dict[str, list[int]] = defaultdict(lambda: [0] * (len(_BOUNDS) + 1))
-        self._seconds: dict[str, float] = defaultdict(float)
+    def __init__(self, store: Store) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = registry = CollectorRegistry()
+        requests = Counter("streamblr_requests", "Requests answered.", ["route", "status"], registry=registry)
+        seconds = Histogram(
+            "streamblr_request_seconds", "Time until the answer began.", ["route"], registry=registry, buckets=_BOUNDS
+        )
+        # Finding a series by its labels costs more than adding to it.
+        self._requests, self._seconds = cache(requests.labels), cache(seconds.labels)
+        registry.register(_StoreCounts(store))
 
     def observe(self, path: str, status: int, seconds: float) -> None:
         route = path if path in _ROUTES else "other"  # or callers could add series without end
-        self._requests[route, status] += 1
-        self._buckets[route][bisect_left(_BOUNDS, seconds)] += 1
-        self._seconds[route] += seconds
+        self._requests(route, status).inc()
+        self._seconds(route).observe(seconds)
 
-    def _histogram(self) -> Iterable[tuple[str, float]]:
-        for route, counts in self._buckets.items():
-            for bound, count in zip([*_BOUNDS, "+Inf"], accumulate(counts), strict=True):
-                yield f'_bucket{{route="{route}",le="{bound}"}}', count
-            yield f'_sum{{route="{route}"}}', self._seconds[route]
-            yield f'_count{{route="{route}"}}', sum(counts)
-
-    def text(self, store: Store) -> str:
-        requests = [(f'{{route="{route}",status="{status}"}}', n) for (route, status), n in self._requests.items()]
-        plain = [
-            ("rows", "gauge", "Rows in the model.", store.model.n_rows),
-            ("journal_rows", "gauge", "Acknowledged rows not folded yet.", store.rows_committed - store.rows_folded),
-            ("acknowledged_rows_total", "counter", "Rows made durable.", store.rows_committed),
-            ("repeats_total", "counter", "Updates recognised by their Idempotency-Key.", store.repeats),
-            ("commits_total", "counter", "Commits to the journal.", store.commits),
-            ("checkpoints_total", "counter", "Folds into the checkpoint.", store.folds),
-            ("write_failures_total", "counter", "Commits and folds that failed.", store.failures),
-        ]
-        return "".join(
-            [
-                _family("requests_total", "counter", "Requests answered.", requests),
-                _family("request_seconds", "histogram", "Time until the answer began.", self._histogram()),
-                *(_family(name, kind, text, [("", value)]) for name, kind, text, value in plain),
-            ]
-        )
+    def text(self) -> bytes:
+        return generate_latest(self._registry)

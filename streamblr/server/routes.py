@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import lru_cache
 from importlib.metadata import version
 from typing import Any
@@ -14,7 +14,6 @@ import numpy as np
 from fastapi import FastAPI, Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from streamblr.errors import CheckpointError, StreamblrError, UndeterminedError
 from streamblr.inference.prediction import quantile
@@ -28,7 +27,6 @@ from streamblr.tables.groups import Group
 
 log = logging.getLogger("streamblr")
 
-Endpoint = Callable[[Request], Awaitable[Response]]
 _FIELDS = tuple(bodies.Interval.model_fields)
 _KEY = {
     "name": "Idempotency-Key",
@@ -85,29 +83,22 @@ def _key(request: Request) -> str | None:
     return keys[0] if keys else None
 
 
-async def _answer(endpoint: Endpoint, request: Request) -> Response:
-    try:
-        return await endpoint(request)
-    except Refusal as error:
-        return refusal(error.status, str(error))
-    except StreamblrError as error:
-        return refusal({CheckpointError: 503, UndeterminedError: 409}.get(type(error), 422), str(error))
-    except Exception as error:
+def _answer_errors(app: FastAPI, reword: Callable[[str], str]) -> None:
+    @app.exception_handler(Refusal)
+    async def refused(_: Request, error: Refusal) -> Response:
+        return refusal(error.status, reword(str(error)))
+
+    @app.exception_handler(StreamblrError)
+    async def rejected(_: Request, error: StreamblrError) -> Response:
+        status = 503 if isinstance(error, CheckpointError) else 409 if isinstance(error, UndeterminedError) else 422
+        return refusal(status, reword(str(error)))
+
+    @app.exception_handler(Exception)
+    async def failed(request: Request, error: Exception) -> Response:
         log.error(f"Error: {request.scope['path']} failed with {error!r:.300}")
-        return refusal(500, "The server failed, and its log says why.")
-
-
-def _direct(app: FastAPI) -> ASGIApp:
-    """Call the endpoints straight. FastAPI's routing and middleware would cost more than a prediction does."""
-    routes = [route for route in app.routes if isinstance(route, APIRoute)]
-    endpoints = {(method, route.path): route.endpoint for route in routes for method in route.methods or ()}
-
-    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
-        endpoint = endpoints.get((scope["method"], scope["path"]))
-        respond = app if endpoint is None else await _answer(endpoint, Request(scope, receive))
-        await respond(scope, receive, send)
-
-    return dispatch
+        answer = refusal(500, "The server failed, and its log says why.")
+        answer.headers["Connection"] = "close"  # Starlette raises the error again, and uvicorn then hangs up
+        return answer
 
 
 def _described(body: type[BaseModel] | None = None, answer: type[BaseModel] | None = None, **more: Any) -> Any:
@@ -121,8 +112,9 @@ def _described(body: type[BaseModel] | None = None, answer: type[BaseModel] | No
     }
 
 
-def application(store: Store, limits: Limits, metrics: Metrics) -> ASGIApp:
+def application(store: Store, limits: Limits, metrics: Metrics, reword: Callable[[str], str]) -> FastAPI:
     app = FastAPI(title="streamblr", version=version("streamblr"), redoc_url=None, swagger_ui_oauth2_redirect_url=None)
+    _answer_errors(app, reword)
 
     @app.post("/update", **_described(bodies.Update, bodies.Updated, parameters=[_KEY]))
     async def update(request: Request) -> Response:
@@ -144,21 +136,23 @@ def application(store: Store, limits: Limits, metrics: Metrics) -> ASGIApp:
         return reply(_draws(store.model, body))
 
     @app.get("/summary", **_described())
-    async def summary(_: Request) -> Response:
+    async def summary() -> Response:
         """What `streamblr show --json` prints."""
         table = store.model.summary()
         return await asyncio.to_thread(lambda: reply(table.to_dict()))
 
     @app.get("/health")
-    async def health(_: Request) -> Response:
+    async def health() -> Response:
         """Answers once the model is loaded. It needs no token."""
         return reply({"status": "ok"})
 
     @app.get("/metrics", response_class=Response, **_described())
-    async def prometheus(_: Request) -> Response:
+    async def prometheus() -> Response:
         """Counts and timings in Prometheus' text format."""
-        return Response(metrics.text(store), media_type=CONTENT_TYPE)
+        return Response(metrics.text(), media_type=CONTENT_TYPE)
 
     schema = app.openapi()
     schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
-    return _direct(app)
+    # The router tries the routes in order, and FastAPI's pages of documentation come first.
+    app.router.routes.sort(key=lambda route: not isinstance(route, APIRoute))
+    return app

@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 import streamblr
 
@@ -59,9 +60,9 @@ def test_answers_are_those_of_the_checkpoint_with_its_journal(server):
         ("/update", {"rows": [ROW | {"x": 10**400}]}, 422, "'x'"),
         ("/update", {"rows": [ROW | {"city": {"a": 1}}]}, 422, "'city'"),
         ("/update", {"rows": [ROW | {"city": str(i)} for i in range(4)]}, 422, "new levels"),
-        ("/update", {"rows": [ROW] * 51}, 413, "`max_rows="),
-        ("/update", b" " * 20001, 413, "`max_body_bytes="),
-        ("/update", [b" " * 10000, b" " * 10001], 413, "`max_body_bytes="),
+        ("/update", {"rows": [ROW] * 51}, 413, "--max-rows"),
+        ("/update", b" " * 20001, 413, "--max-body-bytes"),
+        ("/update", [b" " * 10000, b" " * 10001], 413, "--max-body-bytes"),
         ("/predict", {"rows": [{"x": 1}]}, 422, "'city'"),
         ("/predict", {"rows": [[1]]}, 422, "dict"),
         ("/predict", {"rows": [ROW | {"x": None}]}, 422, "'x'"),
@@ -70,6 +71,7 @@ def test_answers_are_those_of_the_checkpoint_with_its_journal(server):
         ("/sample", {"n": 10**9}, 422, "10000"),
         ("/sample", {"seed": -1}, 422, "seed"),
         ("/sample", {"group": "a"}, 422, "group"),
+        ("/summary", {}, 405, "Not Allowed"),
         ("/nothing", {}, 404, "Not Found"),
     ],
     ids=lambda value: str(value)[:24],
@@ -101,9 +103,16 @@ def test_the_routes_are_described_and_counted(server):
     paths = server.call("/openapi.json")[1]["paths"]
     assert set(paths) == {"/update", "/predict", "/sample", "/summary", "/health", "/metrics"}
     assert all("rows" in json.dumps(paths[path]["post"]["requestBody"]) for path in ("/update", "/predict", "/sample"))
-    samples = dict(line.split() for line in server.call("/metrics")[1].splitlines() if not line.startswith("#"))
-    assert samples["streamblr_rows"] == "40"
-    assert samples['streamblr_requests_total{route="/update",status="200"}'] == "1"
+    text = server.call("/metrics")[1]
+    samples = {
+        (sample.name.removeprefix("streamblr_"), *sample.labels.values()): sample.value
+        for family in text_string_to_metric_families(text)
+        for sample in family.samples
+    }
+    assert (samples["rows",], samples["requests_total", "/update", "200"]) == (40, 1)
+    totals = [f"{name}_total" for name in ("requests", "acknowledged_rows", "repeats", "commits", "checkpoints")]
+    timings = [f"request_seconds_{part}" for part in ("bucket", "count", "sum")]
+    assert {name for name, *_ in samples} == {"rows", "journal_rows", "write_failures_total", *totals, *timings}
 
 
 def test_refusals_to_start(server, tmp_path):
