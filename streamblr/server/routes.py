@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from functools import lru_cache
 from importlib.metadata import version
 from typing import Any
@@ -83,6 +83,13 @@ def _key(request: Request) -> str | None:
     return keys[0] if keys else None
 
 
+class _RequestOnlyRoute(APIRoute):
+    """For endpoints that take the request and return the response, which leaves FastAPI no arguments to resolve."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        return self.endpoint
+
+
 def _answer_errors(app: FastAPI, reword: Callable[[str], str]) -> None:
     @app.exception_handler(Refusal)
     async def refused(_: Request, error: Refusal) -> Response:
@@ -114,6 +121,7 @@ def _described(body: type[BaseModel] | None = None, answer: type[BaseModel] | No
 
 def application(store: Store, limits: Limits, metrics: Metrics, reword: Callable[[str], str]) -> FastAPI:
     app = FastAPI(title="streamblr", version=version("streamblr"), redoc_url=None, swagger_ui_oauth2_redirect_url=None)
+    app.router.route_class = _RequestOnlyRoute
     _answer_errors(app, reword)
 
     @app.post("/update", **_described(bodies.Update, bodies.Updated, parameters=[_KEY]))
@@ -136,18 +144,18 @@ def application(store: Store, limits: Limits, metrics: Metrics, reword: Callable
         return reply(_draws(store.model, body))
 
     @app.get("/summary", **_described())
-    async def summary() -> Response:
+    async def summary(_: Request) -> Response:
         """What `streamblr show --json` prints."""
         table = store.model.summary()
         return await asyncio.to_thread(lambda: reply(table.to_dict()))
 
     @app.get("/health")
-    async def health() -> Response:
+    async def health(_: Request) -> Response:
         """Answers once the model is loaded. It needs no token."""
         return reply({"status": "ok"})
 
     @app.get("/metrics", response_class=Response, **_described())
-    async def prometheus() -> Response:
+    async def prometheus(_: Request) -> Response:
         """Counts and timings in Prometheus' text format."""
         return Response(metrics.text(), media_type=CONTENT_TYPE)
 
