@@ -2,9 +2,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
+from formulaic import Formula
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support import assert_same, fitted, houses
 
 from streamblr import DataError, Model, UsageError
+from streamblr.design.formula import parse
 
 close = np.testing.assert_allclose
 
@@ -83,3 +87,86 @@ def test_a_value_outside_a_functions_domain_is_an_error_not_a_skipped_row():
         fitted(frame, None, formula="price ~ log(area)")
     with pytest.raises(DataError, match=r"log\(area\)"):
         Model(formula="price ~ log(area)").update({"area": 0}, 1)
+
+
+@pytest.mark.parametrize(
+    ("left", "name", "expected"),
+    [
+        ("a - b", "a - b", lambda f: f.a - f.b),
+        ("log(a)-log(b)", "log(a) - log(b)", lambda f: np.log(f.a / f.b)),
+        ("a**2", "a ** 2", lambda f: f.a**2),
+        ("-a^2 + b", "-a ** 2 + b", lambda f: f.b - f.a**2),
+        ("a / b", "a / b", lambda f: f.a / f.b),
+        ("a * b", "a * b", lambda f: f.a * f.b),
+        ("(a + b)", "a + b", lambda f: f.a + f.b),
+        ("a + 1e-1", "a + 0.1", lambda f: f.a + 0.1),
+        ("a.b - class", "`a.b` - `class`", lambda f: f["a.b"] - f["class"]),
+        ("(a)", "a", lambda f: f.a),
+    ],
+)
+def test_the_left_side_is_arithmetic(left, name, expected):
+    frame = pd.DataFrame(np.random.default_rng(0).uniform(1, 2, (50, 5)), columns=["a", "b", "a.b", "class", "x"])
+    model = fitted(frame, None, formula=f"{left} ~ x", ridge=0)
+    assert model.settings.target_names == [name]
+    close(model.mean, np.polyfit(frame.x, expected(frame), 1)[::-1])
+
+
+def test_a_plain_sum_on_the_left_is_several_targets():
+    assert parse("log(y) + z + `a b` ~ x")[0] == (("log(y)", False), ("z", True), ("a b", True))
+
+
+def test_backticks_hold_keywords_and_names_that_differ_only_in_punctuation():
+    names = ["yield", "a b 2", "a b", "a-b", "a_b"]
+    f = pd.DataFrame(np.random.default_rng(0).uniform(1, 2, (50, 5)), columns=names).assign(**{"class": [1, 2] * 25})
+    f["y"] = np.log(f["yield"]) + 2 * f["a b 2"] / f["a b"] + 3 * (f["a-b"] - f["a b"] * f.a_b) + 4 * f["class"]
+    terms = ["log(`yield`)", "I(`a b 2` / `a b`)", "I(`a-b` - `a b` * a_b)"]
+    model = fitted(f, None, formula=f"y ~ 0 + {' + '.join(terms)} + C(`class`)", ridge=0)
+    assert model.names == [*terms, "class=1", "class=2"]
+    close(model.mean, [1, 2, 3, 4, 8])
+
+
+FACTORS = [
+    "a",
+    "b",
+    "c",
+    "d.e",
+    "`f g`",
+    "`a`",
+    "log( a+1 )",
+    "C(b%2)",
+    "I(`f g`**2)",
+    "{a*1e3}",
+    'Q("h")',
+    "np.abs(c)",
+]
+TERMS = st.recursive(
+    st.sampled_from(FACTORS),
+    lambda inner: st.one_of(
+        st.tuples(inner, st.sampled_from(["+", " + ", "-", "*", ":", "/", " %in% "]), inner).map("".join),
+        st.tuples(inner, st.sampled_from(["", "**2", "^3"])).map(lambda parts: "({}){}".format(*parts)),
+    ),
+    max_leaves=7,
+)
+
+
+@settings(max_examples=120, derandomize=True, deadline=None)
+@given(st.sampled_from(["", "0 + ", "-1 + ", "1 + ", "-"]), TERMS, st.sampled_from(["", " - 1", "+0", "+ 1", " - 0"]))
+def test_terms_are_those_of_formulaic(before, terms, after):
+    text = f"y ~ {before}{terms}{after}"
+    try:
+        oracle = Formula(text, _ordering="none").rhs
+    except TypeError:  # it cannot nest within terms that cancel
+        return
+    expected = [tuple((f.expr, f.eval_method.value == "lookup") for f in term.factors) for term in oracle]
+    intercept = (("1", False),)
+    assert parse(text)[1:] == (tuple(term for term in expected if term != intercept), intercept in expected)
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(*[st.lists(st.sampled_from([*"ab01 +-*/:^()`{}'|.,", "log(", "C(", "**"]), max_size=8).map("".join)] * 2)
+def test_any_text_parses_or_is_refused_with_a_message(left, right):
+    for text in f"{left} ~ x", f"y ~ {right}":
+        try:
+            assert parse(text)[0]
+        except UsageError as error:
+            assert str(error).startswith("The formula")
