@@ -11,7 +11,7 @@ import pytest
 import streamblr
 from streamblr.errors import DataError
 from streamblr.io.compression import codec_of, unpacked
-from streamblr.io.files import Pipe
+from streamblr.io.pipes import Pipe
 
 FIRST = b"x,y\n" + b"".join(b"%d,%d\n" % (i, 2 * i + i % 3) for i in range(100))
 SECOND = b"".join(b"%d,%d\n" % (i, 2 * i + i % 3) for i in range(100, 200))

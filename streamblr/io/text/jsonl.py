@@ -46,7 +46,9 @@ class JsonLines:
         first_line = 1 + line_ends(head[: len(head) - len(head.lstrip())])
         if first and first_line <= line_ends(head) and not self.is_whole(first[0], first_line):
             raise self._error(first[0], first_line)
-        self._types = _first_types(head)
+        # A line that is cut short shows only some of its keys.
+        end = last_line_end(head, len(head))
+        self._types = _first_types(head if self.is_whole(head[end:], 1) else head[:end])
         self._keys = {key.strip(): key for key in self._types if key.strip()}
         self.names = self.header = list(self._keys)
 
