@@ -120,7 +120,14 @@ def _described(body: type[BaseModel] | None = None, answer: type[BaseModel] | No
 
 
 def application(store: Store, limits: Limits, metrics: Metrics, reword: Callable[[str], str]) -> FastAPI:
-    app = FastAPI(title="streamblr", version=version("streamblr"), redoc_url=None, swagger_ui_oauth2_redirect_url=None)
+    app = FastAPI(
+        title="streamblr",
+        version=version("streamblr"),
+        redoc_url=None,
+        swagger_ui_oauth2_redirect_url=None,
+        # Otherwise every request looks for an OpenTelemetry provider, which this process never sets up.
+        telemetry={"tracing": False, "metrics": False, "logs": False},
+    )
     app.router.route_class = _RequestOnlyRoute
     _answer_errors(app, reword)
 
