@@ -3,6 +3,7 @@ import io
 import json
 import os
 import pty
+import re
 import shlex
 import subprocess
 import sys
@@ -88,7 +89,9 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
     reader, terminal = pty.openpty()
     arguments = "fit", tmp_path, "--target", "y", "--checkpoint", tmp_path / "m.blr"
     subprocess.run([*COMMAND, *arguments], stderr=terminal, stdout=subprocess.DEVNULL, check=True)
-    assert b"rows/s" in os.read(reader, 1 << 16)
+    assert re.search(rb"\d%.*rows/s", os.read(reader, 1 << 16))
+    piped = run(*arguments, "--restart", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    assert "pyarrow" in piped and "tqdm" not in piped
 
 
 def test_a_pipe_counts_wholly_once_or_not_at_all(here):
