@@ -179,6 +179,18 @@ def test_thin_models(frame, page, tmp_path, rows, options, text):
     assert not re.search(r"\bnan\b", re.sub(r'"data:[^"]*"', "", html))
 
 
+def test_names_stay_text_in_every_section(page, tmp_path):
+    random, mark = np.random.default_rng(3), "<i>&\x07"
+    frame = pd.DataFrame({f"{name}{mark}": random.normal(size=60) for name in "xyz"})
+    frame[f"g{mark}"] = [f"a{mark}", f"b{mark}"] * 30
+    frame.iloc[0, 0] = None
+    frame.to_parquet(source := tmp_path / f"{mark}.parquet")
+    html = page(fit(source, target=[f"y{mark}", f"z{mark}"], by=f"g{mark}"), str(source))
+    assert not re.search("<i>|\x07|&amp;lt;", html)
+    for place in "<title>Model of y", "<h3>z", "<summary>g", '<td class="name">x', f"{tmp_path.name}/":
+        assert f"{place}&lt;i&gt;&amp;" in html
+
+
 def test_a_refused_report_changes_no_file(frame, tmp_path):
     frame.to_csv(source := tmp_path / "rows.csv", index=False)
     fitted(frame, "y").save(checkpoint := tmp_path / "m.blr")

@@ -1,8 +1,8 @@
-"""The report: which sections it has, and what each says."""
+"""The report's numbers and charts. templates/page.html lays them out, and holds the words."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import matplotlib.style
@@ -13,11 +13,12 @@ from streamblr.errors import DataError, UsageError
 from streamblr.io.opening import text_options
 from streamblr.io.sources import discover
 from streamblr.io.writers import open_output, require_apart
+from streamblr.ledger.entries import Ledger
 from streamblr.report import charts
 from streamblr.report.diagnostics import Diagnostics, diagnose
 from streamblr.report.effects import Effects, Panel, Regression
 from streamblr.report.lettering import shortened
-from streamblr.report.markup import box, document, facts, figure, folded, table, tag
+from streamblr.report.markup import inline_svg, render
 from streamblr.report.provenance import provenance
 from streamblr.tables.coefficients import number
 
@@ -25,114 +26,98 @@ from streamblr.tables.coefficients import number
 _MOST_TARGETS, _MOST_PANELS, _MOST_PAIRS = 6, 12, 10
 _MOST_GROUPS_DRAWN, _MOST_GROUPS_LISTED, _MOST_COEFFICIENTS = 4, 200, 5_000
 
-
-def _drawn(panels: list[Panel]) -> Iterator[str]:
-    yield box("columns", (figure(charts.intervals([panel])) for panel in panels[:_MOST_PANELS]))
-    if len(panels) > _MOST_PANELS:
-        yield tag("p", f"{len(panels) - _MOST_PANELS:,} more terms are only in the table of coefficients.")
-    if any(np.isinf(panel.values).any() for panel in panels):
-        yield tag("p", "A dotted interval is infinite: there are too few rows yet to learn the noise.")
+# What a template is given. Its keys are the names that the template uses.
+Context = dict[str, object]
 
 
-def _correlations(effects: Effects, regression: Regression) -> str:
+def _drawn_targets(effects: Effects) -> list[tuple[int, str]]:
+    return list(enumerate(effects.targets[:_MOST_TARGETS]))
+
+
+def _intervals(panels: list[Panel]) -> Context:
+    return {
+        "charts": [inline_svg(charts.intervals([panel])) for panel in panels[:_MOST_PANELS]],
+        "left_out": max(0, len(panels) - _MOST_PANELS),
+        "any_infinite": any(np.isinf(panel.values).any() for panel in panels),
+    }
+
+
+def _correlations(effects: Effects, regression: Regression) -> Context | None:
+    if len(regression.names) < 2:
+        return None
     pairs = regression.strongest_pairs(_MOST_PAIRS, {term.name for term in effects.design.sparse})
-    listed = table(["strongest pairs", "", "correlation"], ([a, b, f"{r:+.3f}"] for a, b, r in pairs), names=2)
-    caption = "Near +1 or -1, the data pin down a combination of two effects far better than either one."
-    return box("columns", [figure(charts.correlations(regression), caption), listed * bool(pairs)])
+    return {"chart": inline_svg(charts.correlations(regression)), "pairs": [[a, b, f"{r:+.3f}"] for a, b, r in pairs]}
 
 
-def _titled(effects: Effects) -> Iterator[tuple[int, str]]:
-    """The targets that are drawn, each with a heading if there are several."""
-    for target, name in enumerate(effects.targets[:_MOST_TARGETS]):
-        yield target, tag("h3", name) * (len(effects.targets) > 1)
+def _regressions(effects: Effects, key: str) -> list[Context]:
+    """One for each target that is drawn, of the group `key` or, for "", of a model without groups."""
+    found = [(name, effects.regression(key, target)) for target, name in _drawn_targets(effects)]
+    return [
+        {"target": name, "intervals": _intervals(one.panels), "correlations": _correlations(effects, one)}
+        for name, one in found
+    ]
 
 
-def _coefficients(effects: Effects) -> str:
+def _across_groups(effects: Effects) -> list[Context]:
+    return [
+        {"target": name, "intervals": _intervals(effects.across_groups(target)), "correlations": None}
+        for target, name in _drawn_targets(effects)
+    ]
+
+
+def _coefficients(effects: Effects) -> Context:
     header, *rows = effects.table.cells(_MOST_COEFFICIENTS)
     rest = effects.table.rest(_MOST_COEFFICIENTS)
-    parts = [
-        table(header, rows, names=len(header) - 4),
-        tag("p", f"{rest}: Model.summary() and `streamblr show` list them all.") * bool(rest),
-    ]
-    return folded("Table of coefficients, in their own units", parts, shown=len(rows) <= charts.MOST_ROWS)
+    return {"header": header, "rows": rows, "rest": rest, "unfolded": len(rows) <= charts.MOST_ROWS}
 
 
-def _single(effects: Effects) -> Iterator[str]:
-    regressions = [(heading, effects.regression("", target)) for target, heading in _titled(effects)]
-    for heading, regression in regressions:
-        yield from [heading, *_drawn(regression.panels)]
-    yield _coefficients(effects)
-    if len(regressions[0][1].names) > 1:
-        yield tag("h2", "Posterior correlations")
-        yield from (heading + _correlations(effects, regression) for heading, regression in regressions)
+def _groups(effects: Effects) -> Context:
+    groups = effects.groups  # the largest first
+    determined = [key for key, _, noise in groups if noise is not None]
+    return {
+        "by": effects.design.settings.by,
+        "sizes": [count for _, count, _ in groups],
+        "listed": [
+            [key, f"{count:,}", "undetermined" if noise is None else ", ".join(map(number, noise))]
+            for key, count, noise in groups[:_MOST_GROUPS_LISTED]
+        ],
+        "drawn": [(key, _regressions(effects, key)) for key in determined[:_MOST_GROUPS_DRAWN]],
+    }
 
 
-def _group(effects: Effects, key: str) -> Iterator[str]:
-    for target, heading in _titled(effects):
-        regression = effects.regression(key, target)
-        yield from [heading, *_drawn(regression.panels)]
-        if len(regression.names) > 1:
-            yield _correlations(effects, regression)
-
-
-def _grouped(effects: Effects) -> Iterator[str]:
-    by, groups = str(effects.design.settings.by), effects.groups
-    for target, heading in _titled(effects):
-        yield from [heading, *_drawn(effects.across_groups(target))]
-    yield _coefficients(effects)
-    yield tag("h2", "Groups")
-    least, median, most = (groups[i][1] for i in (-1, len(groups) // 2, 0))
-    sizes = f"Rows in a group: from {least:,} to {most:,}, with a median of {median:,}."
-    cut = f" These are the largest {_MOST_GROUPS_LISTED} of {len(groups):,}." * (len(groups) > _MOST_GROUPS_LISTED)
-    yield tag("p", sizes + cut)
-    rows = (
-        [key, f"{count:,}", "undetermined" if noise is None else ", ".join(map(number, noise))]
-        for key, count, noise in groups[:_MOST_GROUPS_LISTED]
-    )
-    yield table([by, "rows", "noise SD"], rows)
-    yield tag(
-        "p", "Intervals and posterior correlations for the largest groups. Model.plot(group=...) draws any other."
-    )
-    for key in [key for key, _, noise in groups if noise is not None][:_MOST_GROUPS_DRAWN]:
-        yield folded(f"{by} = {key}", _group(effects, key))
-
-
-def _checks(effects: Effects, found: Diagnostics) -> Iterator[str]:
+def _checks(effects: Effects, found: Diagnostics) -> Context:
     scores = found.scores
-    notes = [f"Rows scored: {scores.rows:,}."]
-    notes += [f"Skipped for a missing value: {found.skipped:,}."] * bool(found.skipped)
-    notes += [f"Not scored, for want of a finite interval: {found.unscored:,}."] * bool(found.unscored)
-    yield tag("h2", "Predictions against the data")
-    yield tag("p", " ".join([*notes, "Rows that the model has learned from flatter it."]))
+    counts: Context = {"scored": scores.rows, "skipped": found.skipped, "unscored": found.unscored}
     if not scores.rows:
-        return
+        return counts
     header = ["scale", "RMSE", "R²", "mean log density", *(f"in {float(p):.0%} interval" for p in scores.coverage)]
     columns = [[f"{v:.4g}" for v in np.ravel(one)] for one in (scores.rmse, scores.r2, scores.mean_log_density)]
     columns += [[f"{v:.1%}" for v in np.ravel(share)] for share in scores.coverage.values()]
-    yield table(header, zip(effects.targets, *columns, strict=True))
-    sampled = f"From {found.sample.shape[-1]:,} rows. Look for a bend or a fan. Any lines mark 5%, 50% and 95%."
-    for target, heading in _titled(effects):
-        drawings = [
-            figure(charts.calibration(found, target), "Above the diagonal, intervals are too wide; below, too narrow."),
-            figure(charts.errors(found, target), "The model expects the dashed curve. The end bars hold all beyond."),
-            figure(charts.residuals(found, target, effects.targets[target]), sampled),
-        ]
-        yield heading + box("row", drawings)
+    drawn = [
+        {
+            "target": name,
+            "calibration": inline_svg(charts.calibration(found, target)),
+            "errors": inline_svg(charts.errors(found, target)),
+            "residuals": inline_svg(charts.residuals(found, target, name)),
+        }
+        for target, name in _drawn_targets(effects)
+    ]
+    rows = list(zip(effects.targets, *columns, strict=True))
+    return counts | {"header": header, "rows": rows, "drawn": drawn, "sampled": found.sample.shape[-1]}
 
 
-def _sections(effects: Effects, found: Diagnostics | None) -> Iterator[str]:
-    yield facts((name, shortened(text, 300)) for name, text in effects.table.facts())
-    if len(effects.targets) > _MOST_TARGETS:
-        yield tag("p", f"Charts cover the first {_MOST_TARGETS} targets. Model.plot(target=...) draws any other.")
-    yield tag("h2", "Effects")
-    yield tag(
-        "p",
-        "In the units of the target: the change for one standard deviation (SD) of a numeric column, or for "
-        "being at a level. Grey bars include zero.",
-    )
-    yield from _single(effects) if effects.design.settings.by is None else _grouped(effects)
-    if found is not None:
-        yield from _checks(effects, found)
+def _page(effects: Effects, found: Diagnostics | None, ledger: Ledger) -> Context:
+    grouped = effects.design.settings.by is not None
+    return {
+        "title": f"Model of {shortened(', '.join(effects.targets), 80)}",
+        "facts": [(name, shortened(text, 300)) for name, text in effects.table.facts()],
+        "n_targets": len(effects.targets),
+        "regressions": _across_groups(effects) if grouped else _regressions(effects, ""),
+        "coefficients": _coefficients(effects),
+        "groups": _groups(effects) if grouped else None,
+        "checks": None if found is None else _checks(effects, found),
+        "read": provenance(ledger, effects.table),
+    }
 
 
 def write(
@@ -155,5 +140,4 @@ def write(
         options = text_options(model.ledger.options, text)
         if sources and (found := diagnose(model.predictor(), inputs, options, threads)) is None:
             raise DataError("The sources hold no rows. Leave them out for a report on the model alone.")
-        parts = [*_sections(effects, found), *provenance(model.ledger, effects.table)]
-        stream.write(document(f"Model of {shortened(', '.join(effects.targets), 80)}", parts).encode())
+        stream.write(render("page.html", _page(effects, found, model.ledger)).encode())
