@@ -36,11 +36,6 @@ def numbers(values: Sequence[float | None], kind: pa.DataType) -> pa.Array:
     return pa.Array.from_buffers(kind, len(values), [_validity(values), pa.py_buffer(data)])
 
 
-def vectors(rows: Sequence[Sequence[float | None] | None], width: int) -> pa.Array:
-    flat = numbers([value for row in rows for value in row or [None] * width], pa.float64())
-    return pa.Array.from_buffers(pa.list_(pa.float64(), width), len(rows), [_validity(rows)], children=[flat])
-
-
 def whole(column: pa.ChunkedArray) -> pa.Array:
     """One array, without a copy where there is only one chunk."""
     if column.num_chunks == 1:

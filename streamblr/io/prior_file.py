@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import re
 import tomllib
 from collections.abc import Iterator
@@ -13,8 +14,8 @@ from streamblr.errors import DataError
 from streamblr.io.text import TextOptions, TextTable
 
 _EXAMPLE = 'An entry looks like "area": {"mean": 5, "sd": 2}, or in CSV has the columns name, mean and sd.'
-# R writes NA for a mean that is left out. A spreadsheet's #DIV/0! must not pass for one.
-_TABLE_OPTIONS = TextOptions(missing_values=("NA",))
+# R writes NA, and pandas NaN, for a mean that is left out. A spreadsheet's #DIV/0! must not pass for one.
+_TABLE_OPTIONS = TextOptions(missing_values=("NA", "NaN"))
 # The reader's options are for data files, so its advice to give one does not apply here.
 _ADVICE = re.compile(r"(?<=[.]) (?:Give|Name|Correct|Write|Repair|If) [^`]*`.*")
 
@@ -22,11 +23,11 @@ _ADVICE = re.compile(r"(?<=[.]) (?:Give|Name|Correct|Write|Repair|If) [^`]*`.*")
 def read_prior(path: str) -> dict[str, dict[str, float]]:
     """The arguments `prior_mean` and `prior_cov`. The name '*' stands for every other, which otherwise is flat."""
     try:
-        text = Path(path).read_bytes().decode("utf-8-sig")
+        text = Path(path).read_text(encoding="utf-8-sig")
     except OSError as error:
         raise DataError(f"Cannot read the prior file {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
-        raise DataError(f"The prior file {path} is not UTF-8 text. Save it as UTF-8.") from None
+        raise DataError(f"The prior file {path} does not parse as text. Save it as UTF-8.") from None
     entries = _entries(path, text)
     if not entries or not isinstance(entries, dict):
         raise DataError(f"The prior file {path} names no column. {_EXAMPLE}")
@@ -35,12 +36,12 @@ def read_prior(path: str) -> dict[str, dict[str, float]]:
         try:
             stated = {key.strip().lower(): float(value) for key, value in entry.items()}
             means[name], sd = stated.pop("mean", 0.0), stated.pop("sd")
-            if stated or not sd > 0:
+            if stated or not sd > 0 or not math.isfinite(means[name]):
                 raise ValueError
             variances[name] = sd * sd
         except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
             raise DataError(
-                f"{path}: {name!r} needs a positive sd, a mean if not 0, and nothing else. {_EXAMPLE}"
+                f"{path}: {name!r} needs a positive sd, a finite mean if not 0, and nothing else. {_EXAMPLE}"
             ) from None
     return {"prior_mean": means, "prior_cov": variances}
 

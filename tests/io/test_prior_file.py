@@ -42,6 +42,7 @@ def test_spellings_of_one_prior(tmp_path, text, name):
         ("p.csv", "name,mean,sd\n", "names no column"),
         ("p.csv", b"name,sd\n\xe9,1\n", "Save it as UTF-8"),
         ("p.json", '{"a":\n{"sd": }}', "line 2 does not parse as JSON"),
+        ("p.json", '{"a": {"mean": NaN, "sd": 1}}', "finite mean"),
         ("p.toml", "a = {sd = }\n", "line 1 does not parse as TOML"),
     ],
 )

@@ -165,3 +165,11 @@ def test_json_values_survive_changes_of_type(rows, suffix):
         "y": [y for y, _, _ in rows],
         key: [other if other is None or isinstance(other, str) else json.dumps(other) for _, _, other in rows],
     }
+
+
+@pytest.mark.parametrize("end", ["", "\n", "\r\n,\r\n"])
+def test_a_row_of_totals_is_refused_only_if_it_holds_the_sum(end):
+    text = "c,y\nEsso,1\nShell,2.5\nBP,4\nTotal,"
+    with pytest.raises(DataError, match="line 5 is a row of totals"):
+        read(f"{text}7.5{end}", kinds={"y": Kind.NUMBER})
+    assert read(f"{text}3{end}")["y"] == [1, 2.5, 4, 3]

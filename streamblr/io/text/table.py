@@ -1,8 +1,10 @@
 """A text file as named columns, whatever its format."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
@@ -18,13 +20,14 @@ from streamblr.design.times import TimeStyle, to_durations, to_times
 from streamblr.errors import DataError
 from streamblr.io.text.delimited import Delimited
 from streamblr.io.text.options import Position, TextOptions
-from streamblr.io.text.stream import Bytes, TextStream, decode
+from streamblr.io.text.stream import Bytes, TextStream, decode, last_line_end, line_ends
 
 if TYPE_CHECKING:
     from streamblr.io.text.jsonl import JsonLines
 
 # Also an array, or objects below a line or two of something else, so that the error speaks of JSON.
 _JSON = re.compile(r'\ufeff?(?:\s*(?:\[\s*)?\{\s*(?:["}]|\Z)|(?:.*\n){1,3}\{ *"[^"]+" *:)')
+_TOTALS = re.compile(rb'[\s",;|]*(?:grand )?(?:totals?|sum)\b', re.IGNORECASE)
 # A kind rests on at least this many cells where the file has them, and at most this many different ones.
 _FEWEST, _MOST = 20, 500
 _MOST_COLUMNS = 20_000
@@ -146,6 +149,7 @@ class TextTable:
         )
         symbols = self._symbols(numeric)
         converters = [self._converter(name, kind, style, symbols.get(name, "")) for name, kind in columns.items()]
+        self._refuse_totals({name: each for name, each in zip(columns, converters, strict=True) if name in numeric})
         # Read as text, so that a bare 5 among percentages is noticed.
         read_as = {name: None if symbols.get(name) else kind for name, kind in columns.items()}
         plan = _Plan(self._name, self._format, read_as, style, converters)
@@ -160,6 +164,24 @@ class TextTable:
                 f"{self._name} has {len(names):,} columns to read, and the limit for text is {_MOST_COLUMNS:,}. "
                 "Choose some with `features=`."
             )
+
+    def _refuse_totals(self, converters: Mapping[str, Callable[[pa.Array], pa.Array]]) -> None:
+        """A spreadsheet's last row of totals would dominate a fit. Only a file that is all in the head can show it."""
+        head = self._stream.head
+        if not self._stream.head_is_all:
+            return
+        last_line = last_line_end(head, len(head.rstrip(b" \t\r\n,;|")))
+        if not _TOTALS.match(head, last_line):
+            return
+        for (name, converter), cells in zip(converters.items(), self._head(list(converters)), strict=True):
+            with suppress(convert.BadCell):  # Reading reports that, with its line.
+                numbers = converter(cells).to_pylist()
+                above = [number for number in numbers[:-1] if number]
+                if len(above) > 2 and numbers[-1] and math.isclose(sum(above), numbers[-1], rel_tol=1e-4):
+                    raise DataError(
+                        f"{self._name}, line {1 + line_ends(head[:last_line])} is a row of totals: its {name!r} is "
+                        "the sum of the rows above. Remove it."
+                    )
 
     def _symbols(self, numeric: Sequence[str]) -> dict[str, str]:
         """The currency or per cent sign, or "", on each column's first value in the head."""
