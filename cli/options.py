@@ -61,6 +61,12 @@ text_options = together(
     click.option("--delimiter", help="Field separator, such as ';' or 'tab'.  [default: from the file]"),
     click.option("--decimal", type=click.Choice([".", ","]), help="Decimal mark.  [default: from the file]"),
     click.option("--date-format", metavar="CODES", help="How dates are written, such as '%d/%m/%Y'."),
+    click.option(
+        "--missing-values",
+        metavar="A,B",
+        help="Words and numbers that mean missing, in any format, such as '-999,***'.  "
+        "[default: NA, null and the like, in text files]",
+    ),
 )
 prior_options = together(
     click.option(

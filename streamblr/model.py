@@ -90,7 +90,7 @@ class Model(Results):
             self.settings.targets[0][0],
         )
 
-    def _current(self, row: Row | None = None) -> State:
+    def _current(self, row: Row | list[Row] | None = None) -> State:
         """The state or, before any data, an empty one for a first `row` or with numbers for every feature."""
         if self._state is not None and (self._fixed or row is None):
             return self._state
@@ -178,7 +178,7 @@ class Model(Results):
 
     def _learn(self, rows: list[Row], weight: Any, max_new: int | None) -> None:
         if rows:
-            state = self._current(rows[0])
+            state = self._current(rows)
             state.learn(events.parse_all(state.design, rows, learning=True, weight=weight), max_new)
             if state is not self._state:
                 self._adopt(state)

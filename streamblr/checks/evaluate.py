@@ -189,7 +189,7 @@ def evaluate(
     wanted = ({} if by is None else {by: Column(Kind.CATEGORY)}) | design.columns
     predictor = None if progressive else model.predictor()
     rows = design.chunk_rows if predictor is None else predictor.chunk_rows
-    units = scan.units(inputs, wanted, rows, text_options(model.ledger.options, text))
+    units = scan.units(inputs, wanted, rows, text_options(model.ledger.options, text, model.settings.missing_values))
     if predictor is not None:
         parts = scan.scan(lambda chunk: _score(predictor, chunk, by), units, threads)
     elif not (warm or _are_new(model, inputs)):

@@ -162,7 +162,7 @@ def verify(model: Model, sources: Any, **text: Any) -> Verdict:
     _, state, ledger = model.__getstate__()
     if state is None or not state.rows:
         raise UsageError("The model has no rows yet, so there is nothing to verify. Fit it first.")
-    design, options = state.design, text_options(ledger.options, text)
+    design, options = state.design, text_options(ledger.options, text, state.design.settings.missing_values)
     verdict, batches = Verdict(model_rows=state.rows), _Batches(state)
     for source, number in _counted(ledger, discover(sources, known=ledger.paths).sources, verdict):
         entry = None if number is None else ledger.entries[number]

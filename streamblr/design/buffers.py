@@ -61,8 +61,9 @@ def from_numpy(values: NDArray[Any], kind: pa.DataType | None = None) -> pa.Arra
 
 
 def repeated(value: pa.Array, count: int) -> pa.Array:
-    """An array of one value, `count` times over, as a dictionary."""
-    return pa.DictionaryArray.from_arrays(from_numpy(np.zeros(count, np.int8)), value, safe=False)
+    """An array of one value, `count` times over. Text becomes a dictionary."""
+    codes = from_numpy(np.zeros(count, np.int8))
+    return pa.DictionaryArray.from_arrays(codes, value, safe=False) if value.type == pa.string() else value.take(codes)
 
 
 def floats(array: pa.Array) -> NDArray[np.float64]:

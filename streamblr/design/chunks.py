@@ -10,27 +10,18 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import pyarrow as pa
 
-from streamblr.design import buffers, values
+from streamblr.design import buffers, kinds, values
 from streamblr.design.columns import Kind
 from streamblr.design.expressions import WALL, Factor
 from streamblr.design.labels import by_value
-from streamblr.design.numeric import numeric_of
+from streamblr.design.numeric import Chunk as Chunk
+from streamblr.design.numeric import blank_codes, numeric_of
+from streamblr.design.settings import stated_missing
 from streamblr.design.terms import Design, Level, Levels, Term
 from streamblr.errors import DataError
 from streamblr.linalg.arrays import LARGEST, UNUSABLE, Array, Indices, Mask, scratch, suspect, unusable
 from streamblr.linalg.gram import Indicators
 from streamblr.summaries.blocks import Block
-
-
-class Chunk(NamedTuple):
-    """Columns under the model's names, where they came from, and how to name a row of them there."""
-
-    table: pa.Table
-    source: str
-    locate: Callable[[int], str]
-
-    def part(self, start: int, rows: int) -> Chunk:
-        return Chunk(self.table.slice(start, rows), self.source, lambda row: self.locate(start + row))
 
 
 @dataclass
@@ -90,6 +81,8 @@ class _Encoder:
         self.rows = chunk.table.num_rows
         self.numeric = numeric_of(design, targets)
         self.columns = self.numeric.columns
+        overridden = chunk.missing_values is not None
+        self.missing_values = chunk.missing_values if overridden else design.settings.missing_values
         self.missing: dict[str, Mask] = {}
         self.kept: Indices | None = None
         self.numbers: dict[Any, Array] = {}
@@ -100,26 +93,26 @@ class _Encoder:
         raise DataError(f"{self.chunk.source}, {where}: {name!r} {problem}")
 
     def _read(self) -> Array:
-        buffer, self.missing = self.numeric.read(self.chunk.table, self.chunk.source)
+        buffer, self.missing = self.numeric.read(self.chunk, stated_missing(self.missing_values))
         if suspect(buffer[1:]):
             for name, slot in self.numeric.slots.items():
                 if (bad := unusable(buffer[slot])) is not None:
                     self._sort_out(name, np.logical_or.reduce(bad), buffer[slot])
         for name in self.numeric.labelled:
-            if name in self.design.taken_for_text and pa.types.is_floating(self.chunk.table.schema.field(name).type):
-                self._require_no_number(name)
+            if self.learning and name in self.design.taken_for_text:
+                self._require_no_fraction(name)
             codes, labels = self.labelled[name] = self._label(name, self.chunk.table.column(name))
             if None in labels:
                 self.missing[name] = codes == labels.index(None)
         return buffer
 
-    def _require_no_number(self, name: str) -> None:
-        numbers = (buffers.floats(part) for part in self.chunk.table.column(name).cast(pa.float64()).chunks)
-        if not all(np.isnan(part).all() for part in numbers):
-            raise DataError(
-                f"{self.chunk.source}: column {name!r} holds floats, and earlier data held text there. Store it "
-                f"alike everywhere or, if these numbers are levels, name it in `categorical=`."
-            )
+    def _require_no_fraction(self, name: str) -> None:
+        column = self.chunk.table.column(name)
+        if pa.types.is_floating(column.type) or pa.types.is_decimal(column.type):
+            numbers = buffers.floats(buffers.whole(column.cast(pa.float64()))).copy()
+            blank_codes(numbers, column.type, stated_missing(self.missing_values).numbers)
+            if (fractions := np.floor(numbers) < numbers).any():
+                self._refuse(name, row := int(fractions.argmax()), kinds.not_a_level(f"{numbers[row]:g}"))
 
     def _sort_out(self, name: str, bad: Mask, out: Array) -> None:
         """NaN is missing, like null. Infinity is an error."""
@@ -137,7 +130,11 @@ class _Encoder:
             # An ID column is refused before its values become Python strings. Half might be in skipped rows.
             if self.learning and len(codes) > 2 * self.design.settings.max_coefficients:
                 self.design.require_room([range(len(codes) * own) for own in mine], self.chunk.source)
-            return coded.labels(codes)
+            labels = coded.labels(codes)
+            if self.missing_values is None or name not in self.numeric.labelled:
+                return labels
+            missing = stated_missing(self.missing_values)
+            return [None if label is None or values.is_missing_level(label, missing) else label for label in labels]
 
         try:
             coded = values.Coded(column)
@@ -203,8 +200,8 @@ class _Encoder:
             return Encoded(block, design.no_levels(), [], None, self.kept, skipped, missing)
 
         self.numbers = _Inputs(buffer, slots)
-        for name in design.clocks & slots.keys():
-            self.numbers[name, WALL] = values.wall_clock(self.numbers[name], self.columns[name].zone)
+        for name, row in self.numeric.walls.items():
+            self.numbers[name, WALL] = buffer[row]
         for row, factors in self.numeric.computed.items():
             buffer[row] = self._computed(factors)
         # Copies, since either may also be a feature, which is shifted in place.

@@ -18,14 +18,21 @@ class Kind(StrEnum):
 
 @dataclass(frozen=True)
 class Column:
-    """`width` is a vector's length, or 0 for a scalar. `zone` is where a time's hours are told."""
+    """`width` is a vector's length, or 0 for a scalar. `zone` is where a time's hours are told.
+
+    With no zone, each time is told on its own clock.
+    """
 
     kind: Kind
     width: int = 0
     zone: str | None = None
 
-    def lacks_zone(self) -> str:
-        return f"has no time zone, and the model tells its hours in {self.zone}. Give the times a zone or an offset."
+
+class Unfit(ValueError):
+    """A column cannot be used as asked. The message continues 'column x ...'."""
+
+    def of(self, column: str, source: str) -> DataError:
+        return DataError(f"{source}: column {column!r} {self}")
 
 
 def folded(name: str) -> str:

@@ -1,9 +1,9 @@
-"""From a dict to checked numbers and levels: for one row, what `encoding` does for a chunk."""
+"""From a dict to checked numbers and levels: for one row, what `chunks` does for a chunk."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from numbers import Real
@@ -11,17 +11,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamblr.design.columns import Column, Kind, find_column, matches
+from streamblr.design import kinds, times
+from streamblr.design.columns import Column, Kind, Unfit, find_column, matches
 from streamblr.design.expressions import WALL, Factor
 from streamblr.design.labels import label
-from streamblr.design.settings import Settings
+from streamblr.design.missing import MissingValues
+from streamblr.design.settings import Settings, stated_missing
 from streamblr.design.terms import Design, Level
-from streamblr.design.values import wall_clock
+from streamblr.design.values import PLAIN_NUMBERS, PLAIN_TIMES, is_missing_level
 from streamblr.errors import DataError
 from streamblr.linalg.arrays import LARGEST, UNUSABLE
 
 Row = Mapping[str, Any]
 _SOURCE = "The row"
+_PARSERS: dict[Kind, Callable[[str], float | datetime]] = {
+    Kind.NUMBER: PLAIN_NUMBERS.parse,
+    Kind.TIME: PLAIN_TIMES.parse,
+    Kind.DURATION: times.seconds,
+}
 
 
 class Event(NamedTuple):
@@ -40,29 +47,40 @@ def _value(row: Row, name: str) -> Any:
     return row[keys[find_column(name, keys, _SOURCE)]]
 
 
-def _column_of(value: Any) -> Column | None:
-    if isinstance(value, str | bytes):
-        return Column(Kind.CATEGORY)
-    if isinstance(value, date | np.datetime64):
-        zone = getattr(value, "tzinfo", None)
-        offset = value.strftime("%z") if zone and isinstance(value, datetime) else ""
-        name = getattr(zone, "key", None) or getattr(zone, "zone", None)  # zoneinfo's name for it, or pytz's
-        return Column(Kind.TIME, zone=name or (f"{offset[:3]}:{offset[3:5]}" if offset else None))
-    if isinstance(value, timedelta | np.timedelta64 | time):
-        return Column(Kind.DURATION)
-    if isinstance(value, list | tuple) or np.ndim(value):
-        return Column(Kind.NUMBER, len(value))
-    return None if value is None else Column(Kind.NUMBER)
+def design_for(settings: Settings, rows: Row | Sequence[Row]) -> Design:
+    """The design that the first rows imply. It may lack the columns that only learning needs."""
+    # A row that is no dict, or lacks a column, is left for `parse_all` to refuse by its number.
+    usable = [row for row in (rows if isinstance(rows, list | tuple) else [rows]) if isinstance(row, Mapping)]
+    keys = [key for key in usable[0] if isinstance(key, str)] if usable else []
+    missing = stated_missing(settings.missing_values)
+
+    def column(name: str) -> Column | None:
+        if not matches(name, keys):
+            return None
+        key = keys[find_column(name, keys, _SOURCE)]
+        return kinds.column_of_values([row.get(key) for row in usable], missing)
+
+    return Design.resolve(settings, keys, lambda names: {name: column(name) for name in names})
 
 
-def design_for(settings: Settings, row: Row) -> Design:
-    """The design that a first row implies. It may lack the columns that only learning needs."""
-    keys = [key for key in _mapping(row) if isinstance(key, str)]
+def _is_missing(name: str) -> DataError:
+    return DataError(f"{name!r} is missing. Give it a value or leave the row out.")
 
-    def describe(names: list[str]) -> dict[str, Column | None]:
-        return {name: _column_of(_value(row, name)) if matches(name, keys) else None for name in names}
 
-    return Design.resolve(settings, keys, describe)
+def _typed(name: str, value: Any, kind: Kind, missing: MissingValues) -> Any:
+    """The value, with text read as the column's kind."""
+    if isinstance(value, str):
+        if missing.is_value(value):
+            raise _is_missing(name)
+        try:
+            value = _PARSERS[kind](value.strip())
+        except ValueError as error:
+            raise DataError(f"{name!r} must be a {kind}: {value!r:.60} {error}") from None
+    # NumPy compares a float32 with a Python float at its own precision, as a code such as -999.9 needs.
+    number = float(value) if isinstance(value, Decimal) else value
+    if missing.numbers and kind is Kind.NUMBER and isinstance(number, Real) and number in missing.numbers:
+        raise _is_missing(name)
+    return value
 
 
 def _convert(value: Any, kind: Kind) -> float:
@@ -70,8 +88,7 @@ def _convert(value: Any, kind: Kind) -> float:
     if kind is Kind.TIME:
         if isinstance(value, np.datetime64):
             return float((value - np.datetime64(0, "s")) / np.timedelta64(1, "s"))
-        moment = datetime.fromisoformat(value) if isinstance(value, str) else value
-        moment = moment if isinstance(moment, datetime) else datetime.combine(moment, time())
+        moment = value if isinstance(value, datetime) else datetime.combine(value, time())
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     if isinstance(value, timedelta | np.timedelta64 | time):
         if kind is not Kind.DURATION:
@@ -83,8 +100,13 @@ def _convert(value: Any, kind: Kind) -> float:
     return float(value)
 
 
-def _is_naive(moment: Any) -> bool:
-    return getattr(datetime.fromisoformat(moment) if isinstance(moment, str) else moment, "tzinfo", None) is None
+def _wall_clock(name: str, moment: Any, instant: float, zone: str | None) -> float:
+    if isinstance(moment, date) and not isinstance(moment, datetime):  # a date is the same on every clock
+        return instant
+    try:
+        return times.wall_clock(instant, zone, moment.utcoffset() if isinstance(moment, datetime) else None)
+    except Unfit as error:
+        raise DataError(f"{name!r} {error}") from None
 
 
 def _number(name: str, value: Any, kind: Kind = Kind.NUMBER) -> float:
@@ -100,13 +122,13 @@ def _number(name: str, value: Any, kind: Kind = Kind.NUMBER) -> float:
     return number
 
 
-def _label(name: str, value: Any) -> str:
+def _label(name: str, value: Any, missing: MissingValues | None) -> str:
     try:
         text = label(value)
     except ValueError as error:
         raise DataError(f"{name!r} {error}.") from None
-    if text is None:
-        raise DataError(f"{name!r} is missing. Give it a value or leave the row out.")
+    if text is None or (missing and is_missing_level(text, missing)):
+        raise _is_missing(name)
     return text
 
 
@@ -126,22 +148,31 @@ def _mapping(row: Any) -> Row:
 
 def _parse(design: Design, row: Row, learning: bool, weight: Any) -> Event:
     settings = design.settings
+    missing = stated_missing(settings.missing_values)
+    missing_levels = None if settings.missing_values is None else missing
     numbers: dict[Any, Any] = {}
     for name, column in (design.columns if learning else design.inputs).items():
         if column.width:
             value = _value(row, name)
-            if _column_of(value) != column:
+            if kinds.column_of_value(value) != column:
                 raise DataError(f"{name!r} must be a list of {column.width} numbers, not {value!r:.60}.")
-            numbers[name] = [_number(name, item) for item in value]
+            numbers[name] = [_number(name, _typed(name, item, Kind.NUMBER, missing)) for item in value]
         elif column.kind is not Kind.CATEGORY:
-            numbers[name] = _number(name, _value(row, name), column.kind)
-            if name in design.zoned and _is_naive(_value(row, name)):
-                raise DataError(f"{name!r} {column.lacks_zone()}")
+            value = _value(row, name)
+            if type(value) is not float or missing.numbers:
+                value = _typed(name, value, column.kind, missing)
+            numbers[name] = _number(name, value, column.kind)
             if name in design.clocks:
-                numbers[name, WALL] = wall_clock(numbers[name], column.zone)
+                numbers[name, WALL] = _wall_clock(name, value, numbers[name], column.zone)
 
     def level(factor: Factor) -> str:
-        return _label(factor.name, _value(row, factor.column) if factor.column else _product((factor,), numbers))
+        if factor.column is None:
+            return _label(factor.name, _product((factor,), numbers), None)
+        value = _value(row, factor.column)
+        text = _label(factor.name, value, missing_levels)
+        if learning and type(value) is not str and factor.column in design.taken_for_text and kinds.has_fraction(value):
+            raise DataError(f"{factor.name!r} {kinds.not_a_level(value)}")
+        return text
 
     dense: list[float] = []
     for term in design.dense:
@@ -150,7 +181,7 @@ def _parse(design: Design, row: Row, learning: bool, weight: Any) -> Event:
         (tuple(map(level, term.categorical)), _product(term.numeric, numbers) if term.numeric else 1.0)
         for term in design.sparse
     ]
-    key = "" if settings.by is None else _label(settings.by, _value(row, settings.by))
+    key = "" if settings.by is None else _label(settings.by, _value(row, settings.by), missing_levels)
     targets = [_product((target,), numbers) for target in design.targets] if learning else []
     weight = numbers.get(settings.weight, 1.0) if weight is None else _number("weight", weight)
     if learning and weight < 0:
@@ -167,6 +198,16 @@ def parse_all(design: Design, rows: list[Row], *, learning: bool, weight: Any = 
     except DataError as error:
         raise DataError(f"rows[{len(parsed)}]: {error}" if len(rows) > 1 else str(error)) from None
     return parsed
+
+
+def require_no_measurement(design: Design, term: int, new: Level, known: Collection[Level]) -> None:
+    """For a level that an event would add to `design.sparse[term]`, beside those that the model knows.
+
+    Text such as '12' makes a category, and a later '1.5' shows that to have been the wrong guess.
+    """
+    for place, (factor, text) in enumerate(zip(design.sparse[term].categorical, new, strict=True)):
+        if factor.column in design.taken_for_text and kinds.is_measurement(text, (level[place] for level in known)):
+            raise DataError(f"{factor.name!r} {kinds.not_a_level(text)}")
 
 
 def completed(settings: Settings, row: Row, y: Any, weight: Any) -> Row:

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from streamblr.design import buffers, values
-from streamblr.design.columns import Column, Kind
+from streamblr.design import buffers, times, values
+from streamblr.design.cells import BadCell
+from streamblr.design.columns import Column, Kind, Unfit
+from streamblr.design.kinds import STRINGS
+from streamblr.design.missing import MissingValues
 from streamblr.design.terms import Design
 from streamblr.errors import DataError
 from streamblr.linalg.arrays import Array, Mask, scratch
@@ -19,8 +24,45 @@ def _ones(at_least: int) -> pa.Array:
     return buffers.from_numpy(np.ones(at_least))
 
 
+class Chunk(NamedTuple):
+    """Columns under the model's names, where they came from, and how to name a row of them there."""
+
+    table: pa.Table
+    source: str
+    locate: Callable[[int], str]
+    written: Mapping[str, pa.ChunkedArray] = {}  # the text of any times that came with offsets
+    missing_values: tuple[str, ...] | None = None  # where a run overrides the model's
+
+    def part(self, start: int, rows: int) -> Chunk:
+        return self._replace(
+            table=self.table.slice(start, rows),
+            locate=lambda row: self.locate(start + row),
+            written={name: text.slice(start, rows) for name, text in self.written.items()},
+        )
+
+
+def blank_codes(out: Array, kind: pa.DataType, codes: tuple[float, ...]) -> None:
+    """Turn codes such as -999.9 into NaN. A narrow float holds the code as rounded to its own precision."""
+    stored = getattr(kind, "value_type", kind)
+    dtype = f"f{stored.byte_width}" if pa.types.is_floating(stored) else "f8"
+    with np.errstate(over="ignore"):
+        for code in np.array(codes, dtype):
+            out[out == float(code)] = np.nan
+
+
+def _to_wall_clock(instants: Array, nulls: Mask | None, zone: str | None, own: str | pa.Array | None) -> None:
+    if nulls is None:
+        instants[:] = times.wall_clocks(instants, zone, own)
+    elif len(present := np.flatnonzero(~nulls)):
+        own = own.take(buffers.from_numpy(present)) if isinstance(own, pa.Array) else own
+        instants[present] = times.wall_clocks(instants[present], zone, own)
+
+
 class Numeric:
-    """Row 0 is for the ones. Then comes a row for each dense feature and target, then any other input."""
+    """Row 0 is for the ones. Then comes a row for each dense feature and target, then any other input.
+
+    Last comes a row for each time whose hour, weekday or month is used, as its local clock shows it.
+    """
 
     def __init__(self, design: Design, targets: bool) -> None:
         self.columns = design.columns if targets else design.inputs
@@ -39,9 +81,9 @@ class Numeric:
         for name, kind in self.columns.items():
             if kind.kind is not Kind.CATEGORY and name not in self.slots:
                 self.slots[name] = slice(end, end := end + (kind.width or 1))
-        self.height = end
+        self.walls = {name: end + i for i, name in enumerate(name for name in self.slots if name in design.clocks)}
+        self.height = end + len(self.walls)
         self.labelled = [name for name in self.columns if name not in self.slots]
-        self._zoned = design.zoned & self.columns.keys()
         self._names = list(self.slots)
         self._plain = not self.computed and all(self.columns[name] == Column(Kind.NUMBER) for name in self.slots)
 
@@ -56,30 +98,53 @@ class Numeric:
         except (pa.ArrowTypeError, pa.ArrowNotImplementedError):
             return None
 
-    def read(self, table: pa.Table, source: str) -> tuple[Array, dict[str, Mask]]:
-        """The buffer, with zeros in the computed rows, and the null rows of each column that has any."""
-        rows, nulls = table.num_rows, dict[str, Mask]()
-        for name in self._zoned:
-            if pa.types.is_timestamp(kind := table.schema.field(name).type) and kind.tz is None:
-                raise DataError(f"{source}: column {name!r} {self.columns[name].lacks_zone()}")
+    def _fill(
+        self, name: str, column: pa.ChunkedArray, written: pa.ChunkedArray | None, missing: MissingValues, buffer: Array
+    ) -> Mask | None:
+        """Write one column into its rows of the buffer. Returns which of its values are null, if any are."""
+        wanted, out, nulls, start = self.columns[name], buffer[self.slots[name]], None, 0
+        if values.stored_type(column.type) in STRINGS and not wanted.width:
+            column = pa.chunked_array([values.from_text(values.as_strings(column), wanted.kind, missing)])
+            if column.type == times.WITH_OFFSETS:
+                column, written = column.flatten()
+        for array in column.chunks:
+            stop = start + len(array)
+            if (absent := values.fill(array, wanted, out[:, start:stop])) is not None:
+                nulls = np.zeros(len(column), bool) if nulls is None else nulls
+                nulls[start:stop] = absent
+            start = stop
+        if name in self.walls:
+            buffer[self.walls[name]] = out[0]
+            # A date is the same on every clock.
+            if pa.types.is_timestamp(kind := values.stored_type(column.type)):
+                own = kind.tz if written is None else buffers.whole(written)
+                _to_wall_clock(buffer[self.walls[name]], nulls, wanted.zone, own)
+        return nulls
+
+    def read(self, chunk: Chunk, missing: MissingValues) -> tuple[Array, dict[str, Mask]]:
+        """The buffer, with zeros in the computed rows, and the null rows of each column that has any.
+
+        A number that stands for a missing value becomes NaN.
+        """
+        table, rows, nulls = chunk.table, chunk.table.num_rows, dict[str, Mask]()
         table = table.select(self._names)
         if self._names and table.column(0).num_chunks > 1 + rows // 2_000:
             table = table.combine_chunks()
-        if self._names and (buffer := self._in_one_call(table)) is not None:
-            return buffer, nulls
-        buffer = scratch("block", self.height, rows)
-        buffer[list(self.computed)] = 0.0
-        for (name, slot), column in zip(self.slots.items(), table.columns, strict=True):
-            start = 0
-            for array in column.chunks:
-                stop = start + len(array)
+        if not self._names or (buffer := self._in_one_call(table)) is None:
+            buffer = scratch("block", self.height, rows)
+            buffer[list(self.computed)] = 0.0
+            for name, column in zip(self.slots, table.columns, strict=True):
                 try:
-                    absent = values.fill(array, self.columns[name], buffer[slot, start:stop])
-                except values.Unfit as error:
-                    raise error.of(name, source) from None
-                if absent is not None:
-                    nulls.setdefault(name, np.zeros(rows, bool))[start:stop] = absent
-                start = stop
+                    if (absent := self._fill(name, column, chunk.written.get(name), missing, buffer)) is not None:
+                        nulls[name] = absent
+                except Unfit as error:
+                    raise error.of(name, chunk.source) from None
+                except BadCell as cell:
+                    raise DataError(f"{chunk.source}, {chunk.locate(cell.row)}, column {name!r}: {cell}") from None
+        if missing.numbers:
+            for (name, slot), kind in zip(self.slots.items(), table.schema.types, strict=True):
+                if self.columns[name].kind is Kind.NUMBER:
+                    blank_codes(buffer[slot], kind, missing.numbers)
         return buffer, nulls
 
 

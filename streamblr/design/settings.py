@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import csv
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
+from functools import lru_cache
+from numbers import Real
 from typing import Any
 
 from streamblr.design.columns import folded
 from streamblr.design.formula import FactorText, TermText, parse
+from streamblr.design.missing import MissingValues
 from streamblr.errors import UsageError
 from streamblr.inference.priors import Prior
 from streamblr.summaries.forgetting import Forgetting
@@ -15,6 +19,8 @@ from streamblr.summaries.forgetting import Forgetting
 MAX_COEFFICIENTS = 4_096
 MAX_GROUPS = 100_000
 _LIMITS = ("max_coefficients", "max_groups")
+# What a later run may change without starting over.
+_CHANGEABLE = (*_LIMITS, "missing_values")
 _PRIOR = tuple(field.name for field in fields(Prior))
 
 
@@ -30,6 +36,24 @@ def _names(option: str, value: str | Iterable[str] | None) -> tuple[str, ...]:
     if len(set(names)) < len(names):
         raise UsageError(f"{flag(option)} names {max(names, key=names.count)!r} twice.")
     return names
+
+
+def missing_words(given: str | float | Iterable[str | float] | None) -> tuple[str, ...] | None:
+    """The argument `missing_values` as text. In a single string, a word that holds a comma goes in double quotes."""
+    if given is None:
+        return None
+    if isinstance(given, str):
+        given = next(csv.reader([" ".join(given.splitlines())], skipinitialspace=True))
+    words = list(given) if isinstance(given, Iterable) and not isinstance(given, bytes) else [given]
+    if not all(isinstance(word, str | Real) for word in words):
+        raise UsageError(f"`missing_values=` takes words and numbers, such as '-999,***', not {given!r:.80}.")
+    return tuple(dict.fromkeys(str(word).strip() for word in words))
+
+
+@lru_cache(maxsize=16)
+def stated_missing(missing_values: tuple[str, ...] | None) -> MissingValues:
+    """For typed tables and dicts, which have a null of their own and so no default words."""
+    return MissingValues(missing_values or ())
 
 
 @dataclass(frozen=True)
@@ -48,6 +72,7 @@ class Settings:
     prior: Prior
     max_coefficients: int
     max_groups: int
+    missing_values: tuple[str, ...] | None = None
 
     @classmethod
     def of(
@@ -64,6 +89,7 @@ class Settings:
         half_life: Any = None,
         max_coefficients: int = MAX_COEFFICIENTS,
         max_groups: int = MAX_GROUPS,
+        missing_values: str | float | Iterable[str | float] | None = None,
         **prior: Any,
     ) -> Settings:
         terms: tuple[TermText, ...] | None
@@ -82,19 +108,19 @@ class Settings:
         levels = tuple(sorted(_names("categorical", categorical)))
         forgetting = Forgetting.parse(half_life)
         return cls(
-            *(
-                targets,
-                terms,
-                formula,
-                levels,
-                weight,
-                by,
-                time,
-                bool(intercept),
-                forgetting,
-                Prior.of(prior),
-            ),
-            *(max_coefficients, max_groups),
+            targets=targets,
+            terms=terms,
+            formula=formula,
+            categorical=levels,
+            weight=weight,
+            by=by,
+            time=time,
+            intercept=bool(intercept),
+            forgetting=forgetting,
+            prior=Prior.of(prior),
+            max_coefficients=max_coefficients,
+            max_groups=max_groups,
+            missing_values=missing_words(missing_values),
         )
 
     def __post_init__(self) -> None:
@@ -129,15 +155,17 @@ class Settings:
             "features": [term[0][0] for term in self.terms] if plain and self.terms is not None else None,
             "half_life": str(self.forgetting) if self.forgetting else None,
         }
-        options |= {name: getattr(self, name) for name in ("formula", "weight", "by", "time", "intercept", *_LIMITS)}
+        options |= {
+            name: getattr(self, name) for name in ("formula", "weight", "by", "time", "intercept", *_CHANGEABLE)
+        }
         return options | {"categorical": list(self.categorical)} | {name: getattr(self.prior, name) for name in _PRIOR}
 
     def confirmed(self, given: Mapping[str, Any], where: str, categories: Iterable[str]) -> Settings:
-        """These settings with any new limits, provided that no other option in `given` contradicts them."""
+        """These settings with any new limits or missing values, if no other option in `given` contradicts them."""
         stored = self.options()
         prior = {name: value for name, value in given.items() if name in _PRIOR or name not in stored}
         for option, value in given.items():
-            if option in _LIMITS:
+            if option in _CHANGEABLE:
                 continue
             if option in prior:
                 same = getattr(Prior.of(prior), option) == stored[option]
@@ -158,7 +186,8 @@ class Settings:
                     f"{flag(option)} {value!r:.200} contradicts {where}, which has {had}. {way_out}, "
                     f"or leave the option out."
                 )
-        return replace(self, **{limit: given[limit] for limit in _LIMITS if limit in given})
+        limits = {limit: given[limit] for limit in _LIMITS if limit in given}
+        return replace(self, **limits, missing_values=missing_words(given.get("missing_values", self.missing_values)))
 
     def require_same_model(self, other: Settings) -> None:
         """For merging. The order of the terms and the limits may differ."""

@@ -13,6 +13,7 @@ from streamblr.design.columns import Column, Kind, matches
 from streamblr.design.expressions import Factor
 from streamblr.design.labels import by_value
 from streamblr.design.settings import Settings
+from streamblr.design.times import takes_naive_times
 from streamblr.errors import DataError, UsageError
 from streamblr.inference.layout import INTERCEPT, NUMERIC, Layout
 from streamblr.inference.penalty import Penalty
@@ -132,7 +133,7 @@ class Design:
         plain = (Column(Kind.NUMBER), Column(Kind.CATEGORY))
         columns = [term.column for term in self.terms] + [target.column for target in self.targets]
         as_stored = all(name is not None and self.columns[name] in plain for name in columns)
-        return as_stored and len(self.targets) == 1 and self.settings.time is None
+        return as_stored and len(self.targets) == 1 and self.settings.time is None and not self.settings.missing_values
 
     @cached_property
     def taken_for_text(self) -> set[str]:
@@ -148,7 +149,7 @@ class Design:
     @cached_property
     def zoned(self) -> set[str]:
         """The clocks for which a time without a zone, if taken as UTC, would tell the wrong hour."""
-        return {name for name in self.clocks if self.columns[name].zone not in (None, "UTC", "+00:00")}
+        return {name for name in self.clocks if not takes_naive_times(self.columns[name].zone)}
 
     @cached_property
     def chunk_rows(self) -> int:

@@ -1,6 +1,5 @@
 """Arrow columns as float64 values or as level codes. Times are seconds since 1970 UTC, durations seconds."""
 
-import re
 import uuid
 
 import numpy as np
@@ -8,9 +7,14 @@ import pyarrow as pa
 from pyarrow import types
 
 from streamblr.design import buffers
+from streamblr.design.cells import to_numbers
 from streamblr.design.columns import Column, Kind
+from streamblr.design.columns import Unfit as Unfit
+from streamblr.design.kinds import BYTES, STRINGS, UUID_TYPE, column_of_type
 from streamblr.design.labels import label
-from streamblr.errors import DataError
+from streamblr.design.missing import MissingValues
+from streamblr.design.numbers import NumberStyle
+from streamblr.design.times import TimeStyle, to_durations, to_times
 from streamblr.linalg.arrays import Array, Indices, Mask
 
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
@@ -19,37 +23,40 @@ _PLAIN = {
     pa.from_numpy_dtype(dtype): np.dtype(dtype)
     for dtype in ("f8", "f4", "f2", "i8", "i4", "i2", "i1", "u8", "u4", "u2", "u1")
 }
-_UUID = pa.binary(16)
-_TEXT = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())
+_TEXT = (*STRINGS, *BYTES)
+# Text among typed values has no file around it to show its conventions.
+PLAIN_NUMBERS = NumberStyle(lambda: None, may_hold_commas=False, semicolons=False)
+PLAIN_TIMES = TimeStyle([], None)
 
 
-class Unfit(ValueError):
-    """A column cannot be used as asked. The message continues 'column x ...'."""
-
-    def of(self, column: str, source: str) -> DataError:
-        return DataError(f"{source}: column {column!r} {self}")
+def stored_type(kind: pa.DataType) -> pa.DataType:
+    return kind.value_type if types.is_dictionary(kind) else kind
 
 
-def column_of(kind: pa.DataType) -> Column | None:
-    """What a column of this type is by default, or None if it holds nothing at all."""
-    if isinstance(kind, pa.BaseExtensionType):
-        return column_of(kind.storage_type)
-    if types.is_null(kind):
-        return None
-    if kind in _PLAIN or types.is_boolean(kind) or types.is_decimal(kind):
-        return Column(Kind.NUMBER)
-    if types.is_timestamp(kind) or types.is_date(kind):
-        return Column(Kind.TIME, zone=getattr(kind, "tz", None))
-    if types.is_duration(kind) or types.is_time(kind):
-        return Column(Kind.DURATION)
-    if kind in _TEXT or types.is_dictionary(kind) or kind == _UUID:
-        return Column(Kind.CATEGORY)
-    if types.is_fixed_size_list(kind) and kind.list_size and column_of(kind.value_type) == Column(Kind.NUMBER):
-        return Column(Kind.NUMBER, kind.list_size)
-    raise Unfit(
-        f"has the type {kind}, which cannot be used. Leave it out of `features=`, or store it as numbers, "
-        f"text or a fixed-size list of numbers."
-    )
+def as_strings(column: pa.ChunkedArray) -> pa.Array:
+    """A column of any of Arrow's types for text, or a dictionary of one."""
+    if types.is_dictionary(column.type):
+        parts = [part.dictionary.cast(pa.string()).take(part.indices) for part in column.chunks]
+        column = pa.chunked_array(parts, pa.string())
+    return buffers.whole(column.cast(pa.string()))
+
+
+def from_text(cells: pa.Array, kind: Kind, missing: MissingValues, date_format: str | None = None) -> pa.Array:
+    """Numbers, times or durations, by the parsers that read text files. Raises BadCell."""
+    if kind is Kind.TIME:
+        head = [cell for cell in cells[:1].to_pylist() if cell]
+        return to_times(
+            cells, date_format, lambda: TimeStyle(head, date_format) if date_format else PLAIN_TIMES, missing
+        )
+    return to_numbers(cells, PLAIN_NUMBERS, missing) if kind is Kind.NUMBER else to_durations(cells, missing)
+
+
+def is_missing_level(text: str, missing: MissingValues) -> bool:
+    """For the user's own `missing_values`. A code such as -999 is missing however it is written."""
+    try:
+        return missing.is_level(text) or float(text) in missing.numbers
+    except ValueError:
+        return False
 
 
 def _seconds(array: pa.Array) -> Array:
@@ -97,7 +104,7 @@ def fill(array: pa.Array, column: Column, out: Array) -> Mask | None:
         return fill(array.storage, column, out)
     elif types.is_dictionary(array.type):
         return fill(array.dictionary_decode(), column, out)
-    elif (found := column_of(array.type)) is None or (found.kind, found.width) != (column.kind, column.width):
+    elif (found := column_of_type(array.type)) is None or (found.kind, found.width) != (column.kind, column.width):
         if found != Column(Kind.NUMBER) or column.kind is not Kind.DURATION:
             raise _mismatch(array, found, column)
         return fill(array, found, out)
@@ -114,18 +121,6 @@ def fill(array: pa.Array, column: Column, out: Array) -> Mask | None:
     return ~buffers.bits(array, 0) if array.null_count else None
 
 
-def wall_clock(seconds: Array, zone: str | None) -> Array:
-    """Seconds since 1970 as a clock in `zone` shows them."""
-    if zone is None or zone == "UTC":
-        return seconds
-    if offset := re.fullmatch(r"([-+])(\d\d):(\d\d)", zone):
-        return seconds + int(f"{offset[1]}1") * (3600 * int(offset[2]) + 60 * int(offset[3]))
-    import pyarrow.compute as pc
-
-    stamps = buffers.from_numpy(np.floor(np.ravel(seconds)).astype(np.int64), pa.timestamp("s", zone))
-    return buffers.view(pc.local_timestamp(stamps), np.int64).astype(float).reshape(np.shape(seconds))
-
-
 def _hashable(kind: pa.DataType) -> pa.DataType:
     if types.is_decimal(kind) and kind.bit_width < 128:
         return pa.decimal128(kind.precision, kind.scale)
@@ -134,7 +129,7 @@ def _hashable(kind: pa.DataType) -> pa.DataType:
 
 def uuids_as_text(array: pa.Array) -> pa.Array:
     """Any other array stays as it is."""
-    if array.type != _UUID:
+    if array.type != UUID_TYPE:
         return array
     return buffers.strings([value and str(uuid.UUID(bytes=value)) for value in array.to_pylist()])
 
@@ -147,14 +142,16 @@ class Coded:
             column = column.cast(pa.string())
         if isinstance(column.type, pa.BaseExtensionType):
             column = pa.chunked_array([chunk.storage for chunk in column.chunks])
-        if (found := column_of(column.type)) and found.width:
+        if (found := column_of_type(column.type)) and found.width:
             raise Unfit("holds lists, which cannot be levels. Leave it out of `categorical=` and `by=`.")
         if not types.is_dictionary(column.type):
             column = column.cast(_hashable(column.type)).dictionary_encode()
         chunks = [chunk for chunk in column.chunks if len(chunk)]
         self._values, places = chunks[0].dictionary, None
         if any(not chunk.dictionary.equals(self._values) for chunk in chunks[1:]):
-            united = pa.concat_arrays([chunk.dictionary for chunk in chunks]).dictionary_encode("encode")
+            every = pa.concat_arrays([chunk.dictionary for chunk in chunks])
+            # Arrow encodes a null among views as empty text.
+            united = (every.cast(pa.large_binary()) if every.type in _TEXT else every).dictionary_encode("encode")
             self._values, places = united.dictionary, buffers.view(united, np.int32).astype(np.intp)
         self.size = len(self._values) + 1
         self.codes: Indices = np.empty(len(column), np.intp)

@@ -65,6 +65,8 @@ def _starting_model(writer: Writer | None, restart: bool, options: dict[str, Any
     columns = model.design.columns if model.design else {}
     categories = [name for name, column in columns.items() if column.kind is Kind.CATEGORY]
     if (settings := model.settings.confirmed(options, writer.name, categories)) != model.settings:
+        if settings.missing_values != model.settings.missing_values:
+            model.ledger.unfinished = None
         model.restate(settings)
     return model
 

@@ -41,7 +41,8 @@ class Run:
     def __init__(self, keeper: Keeper, threads: int | None, client: Any, count_duplicates: bool, watch: bool) -> None:
         self.keeper, self._threads, self._client = keeper, threads, client
         self._count_duplicates, self._watch = count_duplicates, watch
-        self._model, self._text_options = keeper.model, text_options(keeper.model.ledger.options, {})
+        self._model = keeper.model
+        self._text_options = text_options(self._model.ledger.options, {}, self._model.settings.missing_values)
         self.current: File | None = None  # the file that an error belongs to
         self._opened: dict[int, tuple[Table, fingerprint.Running]] = {}
 

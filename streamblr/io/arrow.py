@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
 
+from streamblr.design import kinds
+from streamblr.design.columns import Column
+from streamblr.design.settings import stated_missing
 from streamblr.errors import DataError, UsageError
 from streamblr.io.files import File
+from streamblr.io.lists import python_columns, to_arrow
 from streamblr.io.partitions import Partition
 from streamblr.io.pipes import Pipe
 from streamblr.io.table import Cursor, Selection, TypedTable, Unit, Wanted, held, rows_from
@@ -24,20 +31,109 @@ def _checked(batch: pa.RecordBatch) -> pa.RecordBatch:
     return batch
 
 
+class _Once:
+    """Batches that can be read only once. Those that `peek` has seen are kept for that reading."""
+
+    def __init__(self, batches: Iterable[tuple[pa.RecordBatch, int]]) -> None:
+        self._rest, self._seen = iter(batches), deque[tuple[pa.RecordBatch, int]]()
+
+    def peek(self) -> Iterator[tuple[pa.RecordBatch, int]]:
+        yield from list(self._seen)
+        for batch in self._rest:
+            self._seen.append(batch)
+            yield batch
+
+    def __call__(self, fields: list[int]) -> Iterator[tuple[pa.RecordBatch, int]]:
+        while self._seen:
+            yield self._seen.popleft()
+        yield from self._rest
+
+
+def _is_a(data: object, module: str, name: str) -> bool:
+    """Without importing the module: if nobody has, the object cannot come from it."""
+    return isinstance(data, getattr(sys.modules.get(module), name, ()))
+
+
+def _is_column(values: object) -> bool:
+    if isinstance(values, list | tuple | range | pa.Array) or hasattr(values, "__arrow_c_stream__"):
+        return True
+    return getattr(values, "ndim", 0) > 0
+
+
+def is_table(data: object) -> bool:
+    """Whether `Batches.of` takes it: a dict only if all its values are columns, and a list only if it holds rows."""
+    if isinstance(data, Mapping):
+        return bool(data) and all(map(_is_column, data.values()))
+    if isinstance(data, list | tuple):
+        return bool(data) and isinstance(data[0], Mapping) and not is_table(data[0])
+    lazy = [("polars", "LazyFrame"), ("pyarrow.dataset", "Dataset"), ("pyarrow.dataset", "Scanner")]
+    return hasattr(data, "__arrow_c_stream__") or any(_is_a(data, *kind) for kind in lazy)
+
+
 class Batches(TypedTable):
     def __init__(self, name: str, schema: pa.Schema, batches: _Batches, partition: Partition = ()) -> None:
         super().__init__(name, schema, partition)
         self._batches = batches
+        self._lists: dict[str, Sequence[object]] = {}  # the columns that came as Python values
 
     @classmethod
-    def of(cls, data: Any) -> Batches:
-        if not hasattr(data, "__arrow_c_stream__"):
-            raise UsageError(f"Expected an Arrow, pandas, Polars or DuckDB table, not a {type(data).__name__}.")
+    def of(cls, data: Any, missing_values: tuple[str, ...] | None = None) -> Batches:
+        """Anything for which `is_table` holds. The `missing_values` have no say in a column's kind."""
+        if not is_table(data):
+            raise UsageError(
+                f"Expected an Arrow, pandas, Polars or DuckDB table or a dict of columns, not a {type(data).__name__}."
+            )
         try:
-            reader = data.to_reader() if isinstance(data, pa.Table) else pa.RecordBatchReader.from_stream(data)
+            table = cls._of(data)
         except (pa.ArrowException, ValueError, TypeError) as error:
             raise DataError(f"The table does not convert to Arrow: {' '.join(map(str, error.args))}") from None
-        return cls("The table", reader.schema, lambda _: ((batch, 0) for batch in reader))
+        table.missing_values = missing_values
+        return table
+
+    @classmethod
+    def _of(cls, data: Any) -> Batches:
+        if isinstance(data, list | tuple | Mapping):
+            columns = python_columns(data)
+            table = cls._of(pa.table({name: to_arrow(column) for name, column in columns.items()}))
+            table._lists = {name: column for name, column in columns.items() if isinstance(column, list)}
+            return table
+        if _is_a(data, "polars", "LazyFrame"):
+            return cls._of_lazy_frame(data)
+        if _is_a(data, "pyarrow.dataset", "Dataset"):
+            return cls._of_dataset(data)
+        has_reader = isinstance(data, pa.Table) or _is_a(data, "pyarrow.dataset", "Scanner")
+        reader = data.to_reader() if has_reader else pa.RecordBatchReader.from_stream(data)
+        return cls("The table", reader.schema, _Once((batch, 0) for batch in reader))
+
+    @classmethod
+    def _of_lazy_frame(cls, frame: Any) -> Batches:
+        polars = sys.modules["polars"]
+
+        @contextmanager
+        def running() -> Iterator[None]:
+            try:
+                yield
+            except polars.exceptions.PolarsError as error:
+                raise DataError(f"The Polars query failed: {str(error).partition(chr(10))[0]}") from None
+
+        def batches(fields: list[int]) -> Iterator[tuple[pa.RecordBatch, int]]:
+            with running():
+                for part in frame.select(polars.nth(fields)).collect_batches():
+                    yield from ((batch, 0) for batch in pa.RecordBatchReader.from_stream(part))
+
+        with running():
+            empty = polars.DataFrame(schema=frame.collect_schema())
+        return cls("The table", pa.RecordBatchReader.from_stream(empty).schema, batches)
+
+    @classmethod
+    def _of_dataset(cls, dataset: Any) -> Batches:
+        from pyarrow.dataset import field
+
+        def batches(fields: list[int]) -> Iterator[tuple[pa.RecordBatch, int]]:
+            columns = {name: field(name) for name in map(dataset.schema.names.__getitem__, fields)}
+            return ((batch, 0) for batch in dataset.to_batches(columns, batch_readahead=2, fragment_readahead=1))
+
+        return cls("The table", dataset.schema, batches)
 
     @classmethod
     def ipc_file(cls, file: File, name: str) -> Batches:
@@ -53,7 +149,7 @@ class Batches(TypedTable):
         pipe = source if isinstance(source, Pipe) else Pipe(source.path, source.open(sequential=True))
         reader = pa.ipc.open_stream(pipe)
 
-        def batches(_: list[int]) -> Iterator[tuple[pa.RecordBatch, int]]:
+        def batches() -> Iterator[tuple[pa.RecordBatch, int]]:
             for batch in reader:
                 yield _checked(batch), pipe.position
             # A stream that is cut between two batches reads without an error.
@@ -62,7 +158,17 @@ class Batches(TypedTable):
             if pipe.peek(1):
                 raise EOFError("more data follows the end of the Arrow stream")
 
-        return cls(source.path, reader.schema, batches, source.partition)
+        return cls(source.path, reader.schema, _Once(batches()), source.partition)
+
+    def _first_batches(self, names: list[str]) -> Iterator[pa.RecordBatch]:
+        fields = [self.names.index(name) for name in names]
+        batches = self._batches.peek() if isinstance(self._batches, _Once) else self._batches(fields)
+        return (batch for batch, _ in batches)
+
+    def _describe(self, names: list[str]) -> dict[str, Column | None]:
+        missing = stated_missing(self.missing_values)
+        found = {name: kinds.column_of_values(self._lists[name], missing) for name in names if name in self._lists}
+        return found | super()._describe([name for name in names if name not in found])
 
     def _units(self, selection: Selection, wanted: Wanted, rows: int, cursor: Cursor) -> Iterator[Unit]:
         """Exactly `rows` in each but the last, however the writer cut its batches."""

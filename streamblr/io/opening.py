@@ -11,7 +11,7 @@ from typing import Any
 
 from streamblr.design.columns import Column
 from streamblr.design.expressions import Factor
-from streamblr.design.settings import Settings
+from streamblr.design.settings import Settings, missing_words
 from streamblr.design.terms import Design
 from streamblr.errors import DataError, UsageError
 from streamblr.io.arrow import Batches
@@ -30,7 +30,9 @@ def text_options(
     stored: Mapping[str, Any], given: Mapping[str, Any], missing_values: Sequence[str] | None = None
 ) -> dict[str, Any]:
     """The options that the model was fitted with, under any that are given now, for `text.TextOptions`."""
-    if unknown := [name for name in given if name not in TEXT_OPTIONS]:
+    if given.get("missing_values") is not None:
+        missing_values = missing_words(given["missing_values"])
+    if unknown := [name for name in given if name not in (*TEXT_OPTIONS, "missing_values")]:
         raise UsageError(f"There is no option {unknown[0]!r}.")
     options = {name: value for name in TEXT_OPTIONS if (value := given.get(name) or stored.get(name))}
     return options if missing_values is None else options | {"missing_values": tuple(missing_values)}
@@ -46,8 +48,12 @@ def _spooled(pipe: Pipe) -> File:
 
 def open_table(source: Input, options: Mapping[str, Any], hints: Sequence[str]) -> Table:
     """`hints` are column names that help to find the header of a text file."""
-    if not isinstance(source, File | Pipe):
-        return Batches.of(source)
+    table = _open(source, options, hints) if isinstance(source, File | Pipe) else Batches.of(source)
+    table.missing_values, table.date_format = options.get("missing_values"), options.get("date_format")
+    return table
+
+
+def _open(source: File | Pipe, options: Mapping[str, Any], hints: Sequence[str]) -> Table:
     with reading(source.path):
         magic = source.peek(8)
         if magic.startswith((b"PAR1", b"ARROW1")):
@@ -86,9 +92,10 @@ def first_design(
         return None
 
     def describe(names: list[str]) -> dict[str, Column | None]:
-        found = first.describe(names)
+        partitions = [source.partition for source in sources if isinstance(source, File)]
+        found = first.describe(names, partitions)
         while (unknown := [name for name in names if found[name] is None]) and (table := next(later, None)):
-            found |= table.describe(unknown)
+            found |= table.describe(unknown, partitions)
         return found
 
     return Design.resolve(settings, first.features(), describe)

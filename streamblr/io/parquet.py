@@ -110,6 +110,11 @@ class Parquet(TypedTable):
         described = super()._describe(names).items()
         return {name: None if name in leaves and is_empty(leaves[name]) else column for name, column in described}
 
+    def _first_batches(self, names: list[str]) -> Iterator[pa.RecordBatch]:
+        leaves = [leaf for leaf, path in enumerate(self._reader.column_paths) if path[0] in names]
+        for group in range(self._footer.num_row_groups):
+            yield from _open(self._file, self._footer).iter_batches(1024, [group], leaves, use_threads=False)
+
     def _start(self, group: int) -> int:
         if group == self._footer.num_row_groups or not self._footer.num_columns:
             return self._file.size

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from streamblr.errors import DataError, UsageError
+from streamblr.io.arrow import is_table
 from streamblr.io.files import File
 from streamblr.io.filesystem import locate, remote_stamp, stamp_of
 from streamblr.io.partitions import partition_of
@@ -22,7 +23,7 @@ from streamblr.io.unreadable import reading
 from streamblr.io.uris import is_remote, split_uri, without_file_scheme
 from streamblr.runtime.threads import thread_map
 
-# A file, a pipe, or any object with `__arrow_c_stream__`.
+# A file, a pipe, or any object for which `is_table` holds.
 Input = Any
 
 _DATA = re.compile(r"(?i)\.(parquet|parq|pq|arrows?|feather|ipc|(csv|tsv|jsonl|ndjson)(\.(gz|bz2|zst|lz4|xz))?)$")
@@ -217,9 +218,9 @@ def discover(
 ) -> Found:
     """`known` paths are taken for data without a look inside, and `ignored` ones never are."""
     finder = _Finder(known, ignored, may_be_empty)
-    single = isinstance(sources, str | os.PathLike) or hasattr(sources, "__arrow_c_stream__")
+    single = isinstance(sources, str | os.PathLike) or is_table(sources)
     for source in [sources] if single or not hasattr(sources, "__iter__") else sources:
-        if hasattr(source, "__arrow_c_stream__"):
+        if is_table(source):
             finder.found.sources.append(source)
         elif not isinstance(source, str | os.PathLike):
             raise UsageError(f"A source is a path, a URI, '-' or a table, not {source!r:.60}.")

@@ -6,16 +6,20 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
-from itertools import starmap
+from itertools import filterfalse, islice, starmap
+from typing import Any
 
 import pyarrow as pa
 
-from streamblr.design import buffers, values
+from streamblr.design import buffers, kinds, times, values
+from streamblr.design.cells import BadCell, to_levels, to_numbers
 from streamblr.design.chunks import Chunk
-from streamblr.design.columns import Column, Kind, find_column, matches
+from streamblr.design.columns import Column, Kind, Unfit, find_column, matches
+from streamblr.design.missing import MissingValues
+from streamblr.design.numbers import split_symbol
+from streamblr.design.settings import stated_missing
 from streamblr.errors import DataError
 from streamblr.io.files import File
 from streamblr.io.partitions import Partition, partition_values
@@ -28,6 +32,9 @@ Cursor = tuple[int, ...]
 Locate = Callable[[int], str]
 # Reads a unit's rows, from a copy of its file that may have their bytes in memory.
 Read = Callable[[File | None], Iterator[tuple[pa.Table, Locate]]]
+
+# A column of strings is judged by this many values, which are looked for in this many rows.
+_FIRST_VALUES, _FIRST_ROWS = 100, 100_000
 
 
 def rows_from(first: int) -> Locate:
@@ -46,6 +53,9 @@ class Selection:
     source: str
     stored: dict[str, str]
     constants: dict[str, pa.Array]
+    times: list[str]
+    categoricals: list[str]  # those that pandas wrote as categories, which Parquet stores as plain numbers
+    missing_values: tuple[str, ...] | None
 
     def chunk(self, table: pa.Table, locate: Locate) -> Chunk:
         names = list(self.stored)
@@ -53,7 +63,14 @@ class Selection:
             table = table.select(list(self.stored.values())).rename_columns(names) if names else table.select([])
         for name, value in self.constants.items():
             table = table.append_column(name, buffers.repeated(value, table.num_rows))
-        return Chunk(table, self.source, locate)
+        written = {}
+        for name in self.times:
+            if (column := table.column(name)).type == times.WITH_OFFSETS:
+                instants, written[name] = column.flatten()
+                table = table.set_column(table.schema.get_field_index(name), name, instants)
+        for name in self.categoricals:
+            table = table.set_column(table.schema.get_field_index(name), name, table.column(name).dictionary_encode())
+        return Chunk(table, self.source, locate, written, self.missing_values)
 
 
 @dataclass(frozen=True)
@@ -72,15 +89,6 @@ class Unit:
             yield from filter(lambda chunk: chunk.table.num_rows, starmap(self.selection.chunk, self.read(file)))
 
 
-def _partition_column(value: str | None) -> Column | None:
-    """A number or a date only if that is how it would be written, so that 007 stays text."""
-    if value is None:
-        return None
-    if re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", value):
-        return Column(Kind.NUMBER)
-    return Column(Kind.TIME if re.fullmatch(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:[\d.]+)?Z?)?", value) else Kind.CATEGORY)
-
-
 class Table(ABC):
     """An opened input. `names` are its own columns."""
 
@@ -89,6 +97,8 @@ class Table(ABC):
     stop: int | None = None  # the offset at which text is taken to end
     rows = 0  # where that is known without reading them
     random_access = False  # whether a unit holds no rows, and can be sent to another machine
+    missing_values: tuple[str, ...] | None = None
+    date_format: str | None = None
 
     def __init__(
         self, name: str, names: list[str], partition: Partition, metadata: Mapping[bytes, bytes] | None
@@ -97,12 +107,19 @@ class Table(ABC):
         self._counts = Counter(names)
         self._partition = {key: value for key, value in partition_values(partition).items() if not matches(key, names)}
 
+    def _pandas_metadata(self, key: str) -> list[Any]:
+        try:
+            return list(json.loads(self._metadata.get(b"pandas", b"{}"))[key])
+        except (KeyError, TypeError, ValueError):
+            return []
+
+    def _categoricals(self, names: Iterable[str]) -> list[str]:
+        """Those of the named columns that are categories, whatever type they are stored as."""
+        return []
+
     def features(self) -> list[str]:
         """The columns that are features by default: all but a pandas index."""
-        try:
-            index = json.loads(self._metadata.get(b"pandas", b"{}"))["index_columns"]
-        except (KeyError, TypeError, ValueError):
-            index = []
+        index = self._pandas_metadata("index_columns")
         unnamed = re.compile(r"__index_level_\d+__|Unnamed: \d+")
         return [name for name in self.names if name not in index and not unnamed.fullmatch(name)] + list(
             self._partition
@@ -114,29 +131,31 @@ class Table(ABC):
         available = self.names + list(self._partition)
         return available[find_column(name, available, self.name)]
 
-    def describe(self, names: list[str]) -> dict[str, Column | None]:
-        """What each column holds, or None where this input cannot tell."""
+    def describe(self, names: list[str], partitions: Sequence[Partition] = ()) -> dict[str, Column | None]:
+        """What each column holds, or None where this input cannot tell. `partitions` are those of the whole run."""
         own = {name: self._own(name) for name in names}
         with reading(self.name):
             found = self._describe([name for name in own.values() if name not in self._partition])
-        found |= {key: _partition_column(value) for key, value in self._partition.items()}
+        folders = {*self._partition.items(), *(folder for partition in partitions for folder in partition)}
+        for key in self._partition.keys() & own.values():
+            written = [value for other, value in folders if other == key and value is not None]
+            found[key] = kinds.column_of_folders(key, written, MissingValues(self.missing_values), self.date_format)
         return {name: found[stored] for name, stored in own.items()}
 
     def _constant(self, key: str, column: Column | None) -> pa.Array:
-        text = self._partition[key]
-        if text is None or column is None or column.kind is Kind.CATEGORY:
-            return buffers.strings([text])
+        cell, missing = buffers.strings([self._partition[key]]), MissingValues(self.missing_values)
+        if column is None:
+            return cell
+        if column.kind is Kind.CATEGORY:
+            return to_levels(cell, missing).dictionary_decode()
         try:
-            if column.kind is not Kind.TIME:
-                return buffers.numbers([float(text)], pa.float64())
-            moment = datetime.fromisoformat(text)
-            return buffers.numbers(
-                [round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1e6)], pa.timestamp("us")
-            )
-        except ValueError:
+            if column.kind is Kind.NUMBER:
+                return to_numbers(cell, values.PLAIN_NUMBERS, missing, split_symbol(self._partition[key] or "")[1])
+            return values.from_text(cell, column.kind, missing, self.date_format)
+        except BadCell as error:
             raise DataError(
-                f"{self.name} lies in the folder {key}={text}, and the model needs a {column.kind} there. "
-                f"Name {key!r} in `categorical=`."
+                f"{self.name} lies in the folder {key}={self._partition[key]}, and the model needs a {column.kind} "
+                f"there: {error}"
             ) from None
 
     def units(self, wanted: Wanted, rows: int, cursor: Cursor = ()) -> Iterator[Unit]:
@@ -144,13 +163,13 @@ class Table(ABC):
         own = {name: self._own(name) for name in wanted}
         stored = {name: key for name, key in own.items() if key not in self._partition}
         constants = {name: self._constant(key, wanted[name]) for name, key in own.items() if key in self._partition}
+        read = {key: wanted[name] for name, key in stored.items()}
+        moments = [name for name, column in wanted.items() if column and column.kind is Kind.TIME]
+        coded = self._categoricals(key for key, column in read.items() if column and column.kind is Kind.CATEGORY)
+        categoricals = [name for name, key in stored.items() if key in coded]
+        selection = Selection(self.name, stored, constants, moments, categoricals, self.missing_values)
         with reading(self.name):
-            yield from self._units(
-                Selection(self.name, stored, constants),
-                {key: wanted[n] for n, key in stored.items()},
-                rows,
-                cursor,
-            )
+            yield from self._units(selection, read, rows, cursor)
 
     @abstractmethod
     def _describe(self, names: list[str]) -> dict[str, Column | None]: ...
@@ -166,11 +185,39 @@ class TypedTable(Table):
         super().__init__(name, schema.names, partition, schema.metadata)
         self.schema = schema
 
+    @abstractmethod
+    def _first_batches(self, names: list[str]) -> Iterator[pa.RecordBatch]:
+        """At least these columns from the start, without using them up."""
+
+    def _categoricals(self, names: Iterable[str]) -> list[str]:
+        types = {name: self.schema.field(name).type for name in names}
+        plain = [name for name, kind in types.items() if pa.types.is_primitive(kind)]
+        columns = [column for column in self._pandas_metadata("columns") if isinstance(column, dict)] if plain else []
+        declared = [column.get("field_name") for column in columns if column.get("pandas_type") == "categorical"]
+        return [name for name in plain if name in declared]
+
+    def _first_strings(self, names: list[str]) -> dict[str, list[str]]:
+        """The first values of some columns of strings, leaving out those that are missing."""
+        found: dict[str, list[str]] = {name: [] for name in names}
+        missing, rows = stated_missing(self.missing_values), 0
+        for batch in self._first_batches(names) if names else []:
+            for name, seen in found.items():
+                if len(seen) < _FIRST_VALUES:
+                    cells = batch.column(name)[: _FIRST_ROWS - rows].cast(pa.large_string()).drop_null()
+                    texts = (cell.as_py().strip() for cell in cells)
+                    seen += islice(filterfalse(missing.is_value, texts), _FIRST_VALUES - len(seen))
+            rows += batch.num_rows
+            if rows >= _FIRST_ROWS or all(len(seen) == _FIRST_VALUES for seen in found.values()):
+                break
+        return found
+
     def _describe(self, names: list[str]) -> dict[str, Column | None]:
         found = {}
         for name in names:
             try:
-                found[name] = values.column_of(self.schema.field(name).type)
-            except values.Unfit as error:
+                found[name] = kinds.column_of_type(self.schema.field(name).type)
+            except Unfit as error:
                 raise error.of(name, self.name) from None
-        return found
+        strings = self._first_strings([name for name in found if self.schema.field(name).type in kinds.STRINGS])
+        found |= {name: kinds.column_of_strings(first) for name, first in strings.items()}
+        return found | dict.fromkeys(self._categoricals(names), Column(Kind.CATEGORY))

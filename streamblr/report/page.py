@@ -137,7 +137,7 @@ def write(
     effects, found = Effects(model, level), None
     # Opened first, so that a folder that cannot be written is found before a long pass.
     with open_output(output) as stream, matplotlib.style.context("default"):
-        options = text_options(model.ledger.options, text)
+        options = text_options(model.ledger.options, text, model.settings.missing_values)
         if sources and (found := diagnose(model.predictor(), inputs, options, threads)) is None:
             raise DataError("The sources hold no rows. Leave them out for a report on the model alone.")
         stream.write(render("page.html", _page(effects, found, model.ledger)).encode())

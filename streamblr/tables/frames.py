@@ -29,7 +29,7 @@ def _over(function: Callable[[Unit], T], units: Iterator[Unit]) -> Iterator[T]:
 
 
 def tally(settings: Settings, design: Design | None, data: Any) -> tuple[Design, Tally]:
-    table = Batches.of(data)
+    table = Batches.of(data, settings.missing_values)
     resolved = design or Design.resolve(settings, table.features(), table.describe)
     total = Tally.empty(resolved)
     for part in _over(

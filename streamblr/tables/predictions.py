@@ -40,7 +40,9 @@ def prediction_tables(
 
     empty = table_of([pa.nulls(0, pa.string()) for _ in keep], np.empty((4, len(targets), 0)))
     wanted = dict.fromkeys(keep) | predictor.design.inputs
-    units = scan.units(sources, wanted, predictor.chunk_rows, text_options(model.ledger.options, text))
+    units = scan.units(
+        sources, wanted, predictor.chunk_rows, text_options(model.ledger.options, text, model.settings.missing_values)
+    )
     tables = scan.scan(predict, units, threads)
     yield next(tables, empty)
     yield from tables

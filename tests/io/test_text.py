@@ -29,7 +29,8 @@ def read(data, wanted=("y",), kinds=None, **options):
 
 
 def column(*cells, delimiter="\t", **options):
-    return read("".join(f"{cell}{delimiter}y\n" for cell in ("x", *cells)), **options)["x"]
+    values = read("".join(f"{cell}{delimiter}y\n" for cell in ("x", *cells)), **options)["x"]
+    return [value["instant"] if isinstance(value, dict) else value for value in values]
 
 
 @pytest.mark.parametrize(

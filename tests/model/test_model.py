@@ -120,7 +120,7 @@ def test_a_stream_is_not_collected():
     ("change", "message"),
     [
         (lambda f: f.drop(columns="area"), "no column 'area'"),
-        (lambda f: f.assign(area="big"), "'area' holds text, such as 'big'"),
+        (lambda f: f.assign(area="big"), "'area': 'big' is not a number"),
         (lambda f: f.assign(area=f.area.where(f.index != 70_000, np.inf)), "row 70,001: 'area' is inf"),
         (lambda f: f.assign(w=f.w.where(f.index != 5, -1)), "row 6: 'w' is negative"),
         (lambda f: f.assign(area=pd.Timestamp(0)), "'area' has the type timestamp"),
@@ -163,7 +163,7 @@ GOOD = {"area": 70.0, "city": "Molde", "floor": 2, "price": 30.0}
 
 @pytest.mark.parametrize(
     "bad",
-    [{"area": None}, {"area": np.nan}, {"area": "70"}, {"area": 10**400}, {"area": [1, 2]}, {"price": np.inf},
+    [{"area": None}, {"area": np.nan}, {"area": "big"}, {"area": 10**400}, {"area": [1, 2]}, {"price": np.inf},
      {"price": "high"}, {"city": None}, {"city": np.nan}, {"city": {}}, {"city": "x" * 2000}, {"city": "\ud800"}],
 )  # fmt: skip
 @pytest.mark.parametrize("city", ["Oslo", "Molde"])

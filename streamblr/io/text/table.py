@@ -208,7 +208,7 @@ class TextTable:
             case Kind.TIME:
                 codes = self._options.date_format
                 dates = cache(lambda: TimeStyle(list(values(self._head([name])[0])), codes))
-                return partial(to_times, codes=codes, style=dates)
+                return partial(to_times, codes=codes, style=dates, missing=self._missing)
             case Kind.DURATION:
                 return partial(to_durations, missing=self._missing)
             case Kind.CATEGORY:
