@@ -1,5 +1,6 @@
 """Independent answers: exact rational arithmetic, batch QR and the textbook formulas."""
 
+from decimal import Decimal
 from fractions import Fraction
 
 import numpy as np
@@ -32,6 +33,33 @@ def exact_posterior(X, y, alpha, beta):
                 rows[j] = [a - rows[j][i] * b for a, b in zip(rows[j], rows[i], strict=True)]
     solved = np.array([[float(value) for value in row[p:]] for row in rows])
     return solved[:, 0], solved[:, 1:]
+
+
+def exact_triangle(rows):
+    """R with R'R = rows'rows, for independent columns. Elimination is exact, and only the last square root rounds."""
+    columns = [_integers(column) for column in rows.T]
+    gram = [[Fraction(a.dot(b), da * db) for b, db in columns] for a, da in columns]
+    triangle = np.zeros((len(gram), len(gram)))
+    for i, pivot_row in enumerate(gram):
+        for j in range(i + 1, len(gram)):
+            gram[j] = [a - pivot_row[j] / pivot_row[i] * b for a, b in zip(gram[j], pivot_row, strict=True)]
+        pivot = pivot_row[i]
+        root = (Decimal(pivot.numerator) / pivot.denominator).sqrt()  # the square may be too small for a float
+        triangle[i, i:] = [float(value / pivot * Fraction(root)) for value in pivot_row[i:]]
+    return triangle
+
+
+def qr_triangle(rows):
+    """NumPy's R for rows of shape (..., n, k), made square and with no negative pivot."""
+    size = rows.shape[-1]
+    triangle = np.linalg.qr(np.concatenate([rows, np.zeros((*rows.shape[:-2], size, size))], axis=-2), mode="r")
+    return triangle * np.copysign(1.0, np.diagonal(triangle, axis1=-2, axis2=-1))[..., None]
+
+
+def assert_triangle(found, expected, tolerance=1e-13):
+    """Upper, and close in each column beside that column's own size."""
+    assert found.shape == expected.shape and not np.tril(found, -1).any()
+    assert (np.abs(found - expected) <= tolerance * np.abs(expected).max(axis=-2, keepdims=True)).all()
 
 
 def qr_mean(X, y, alpha, beta):
