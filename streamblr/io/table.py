@@ -136,7 +136,10 @@ class Table(ABC):
         own = {name: self._own(name) for name in names}
         with reading(self.name):
             found = self._describe([name for name in own.values() if name not in self._partition])
-        folders = {*self._partition.items(), *(folder for partition in partitions for folder in partition)}
+        folders = {
+            *self._partition.items(),
+            *(folder for one in partitions for folder in partition_values(one).items()),
+        }
         for key in self._partition.keys() & own.values():
             written = [value for other, value in folders if other == key and value is not None]
             found[key] = kinds.column_of_folders(key, written, MissingValues(self.missing_values), self.date_format)

@@ -77,6 +77,13 @@ def test_a_null_folder_is_missing_and_keeps_its_identity_in_the_ledger(tmp_path)
     assert streamblr.fit(tmp_path / "data", checkpoint=tmp_path / "m.blr").n_rows == 60
 
 
+def test_a_null_folder_leaves_a_numeric_key_numeric(tmp_path):
+    for seed, value in enumerate(["1", "2", "NULL"]):
+        write(tmp_path / f"g={value}/0.parquet", numbers(20, seed))
+    model = streamblr.fit(tmp_path, target="y", features=["g"])
+    assert (model.names, model.n_rows) == (["intercept", "g"], 40)
+
+
 def test_folders_without_inodes_are_each_read_once(tmp_path, monkeypatch):
     for seed, name in enumerate(["a/0.parquet", "b/0.parquet", "b/c/0.parquet"]):
         write(tmp_path / name, numbers(10, seed))

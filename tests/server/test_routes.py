@@ -55,7 +55,7 @@ def test_answers_are_those_of_the_checkpoint_with_its_journal(server):
         ("/update", {}, 422, "rows"),
         ("/update", {"rows": []}, 422, "at least one"),
         ("/update", {"rows": [ROW, 3]}, 422, "rows[1]"),
-        ("/update", {"rows": [ROW, ROW | {"x": "1"}]}, 422, "rows[1]: 'x'"),
+        ("/update", {"rows": [ROW, ROW | {"x": "one"}]}, 422, "rows[1]: 'x'"),
         ("/update", {"rows": [ROW | {"y": float("nan")}]}, 422, "'y'"),
         ("/update", {"rows": [ROW | {"x": 10**400}]}, 422, "'x'"),
         ("/update", {"rows": [ROW | {"city": {"a": 1}}]}, 422, "'city'"),
@@ -148,3 +148,14 @@ def test_a_token_and_a_model_with_every_option(serve, tmp_path):
     assert streamblr.load(path).summary().to_dict() == model.summary().to_dict()
     assert server.stop(signal.SIGINT) == 0
     assert streamblr.load(path).summary().to_dict() == model.summary().to_dict()
+
+
+def test_a_fault_of_the_server_is_logged_and_not_shown_to_the_caller(serve, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import streamblr\nstreamblr.Model.summary = lambda _: 1 / 0\n")
+    streamblr.Model("y").save(path := tmp_path / "m.blr")
+    server = serve(path, env={"PYTHONPATH": str(tmp_path)})
+    assert server.call("/summary") == (500, {"detail": "The server failed, and its log says why."})
+    assert "/summary failed with ZeroDivisionError" in server.process.stderr.readline()
+    assert server.update([ROW])[0] == 200
+    assert 'route="/summary",status="500"} 1' in server.call("/metrics")[1]
+    assert server.stop(signal.SIGTERM) == 0
