@@ -19,8 +19,3 @@ def partition_of(path: str) -> Partition:
             break
         pairs.append((unquote(key), None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)))
     return tuple(reversed(pairs))
-
-
-def partition_values(partition: Partition) -> dict[str, str | None]:
-    """What each column holds. DuckDB writes a missing value as NULL."""
-    return {key: None if value == "NULL" else value for key, value in partition}

@@ -22,7 +22,7 @@ from streamblr.design.numbers import split_symbol
 from streamblr.design.settings import stated_missing
 from streamblr.errors import DataError
 from streamblr.io.files import File
-from streamblr.io.partitions import Partition, partition_values
+from streamblr.io.partitions import Partition
 from streamblr.io.tail import Tail
 from streamblr.io.unreadable import reading
 
@@ -105,7 +105,7 @@ class Table(ABC):
     ) -> None:
         self.name, self.names, self._metadata = name, names, metadata or {}
         self._counts = Counter(names)
-        self._partition = {key: value for key, value in partition_values(partition).items() if not matches(key, names)}
+        self._partition = {key: value for key, value in partition if not matches(key, names)}
 
     def _pandas_metadata(self, key: str) -> list[Any]:
         try:
@@ -136,10 +136,7 @@ class Table(ABC):
         own = {name: self._own(name) for name in names}
         with reading(self.name):
             found = self._describe([name for name in own.values() if name not in self._partition])
-        folders = {
-            *self._partition.items(),
-            *(folder for one in partitions for folder in partition_values(one).items()),
-        }
+        folders = {*self._partition.items(), *(folder for partition in partitions for folder in partition)}
         for key in self._partition.keys() & own.values():
             written = [value for other, value in folders if other == key and value is not None]
             found[key] = kinds.column_of_folders(key, written, MissingValues(self.missing_values), self.date_format)

@@ -71,6 +71,7 @@ def test_a_null_folder_is_missing_and_keeps_its_identity_in_the_ledger(tmp_path)
         write(tmp_path / f"data/g={level}/0.parquet", numbers(20, seed))
     model = streamblr.fit(tmp_path / "data", target="y")
     assert (model.n_rows, model.missing, "g=NULL" in model.names) == (40, {"g": 20}, False)
+    assert "g=NULL" in streamblr.fit(tmp_path / "data", target="y", missing_values=["-999"]).names
     model = streamblr.fit(tmp_path / "data", target="y", features=["x0"], checkpoint=tmp_path / "m.blr")
     assert model.ledger.entries[0].partition == (("g", "NULL"),)  # as version 0.1 stored it
     write(tmp_path / "data/g=NULL/copy.parquet", numbers(20, 0))
