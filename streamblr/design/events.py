@@ -76,9 +76,11 @@ def _typed(name: str, value: Any, kind: Kind, missing: MissingValues) -> Any:
             value = _PARSERS[kind](value.strip())
         except ValueError as error:
             raise DataError(f"{name!r} must be a {kind}: {value!r:.60} {error}") from None
+    if not missing.numbers or kind is not Kind.NUMBER:
+        return value
     # NumPy compares a float32 with a Python float at its own precision, as a code such as -999.9 needs.
     number = float(value) if isinstance(value, Decimal) else value
-    if missing.numbers and kind is Kind.NUMBER and isinstance(number, Real) and number in missing.numbers:
+    if isinstance(number, Real) and number in missing.numbers:
         raise _is_missing(name)
     return value
 
@@ -89,7 +91,7 @@ def _convert(value: Any, kind: Kind) -> float:
         if isinstance(value, np.datetime64):
             return float((value - np.datetime64(0, "s")) / np.timedelta64(1, "s"))
         moment = value if isinstance(value, datetime) else datetime.combine(value, time())
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
     if isinstance(value, timedelta | np.timedelta64 | time):
         if kind is not Kind.DURATION:
             raise TypeError

@@ -6,6 +6,7 @@ Text among typed values was made text on purpose, so it stays a category unless 
 
 import math
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from datetime import date, time, timedelta
@@ -95,8 +96,10 @@ def _has_plain_offset(value: object) -> bool:
 
 
 def is_null(value: object) -> bool:
-    """None, NaN or NaT."""
-    return value is None or (isinstance(value, float | date | np.generic) and bool(value != value))
+    """None, NaN, NaT or pandas' NA."""
+    if isinstance(value, float | date | np.generic):
+        return bool(value != value)
+    return value is None or value is getattr(sys.modules.get("pandas"), "NA", None)
 
 
 def column_of_folders(

@@ -191,7 +191,7 @@ def _written_offset(text: str) -> float:
 def _written_offsets(written: pa.Array) -> Array:
     import pyarrow.compute as pc
 
-    ends = pc.utf8_slice_codeunits(pc.utf8_rtrim_whitespace(written), -len("+00:00"))
+    ends = pc.binary_slice(pc.utf8_rtrim_whitespace(written).view(pa.binary()), -len("+00:00")).view(pa.string())
     ends = pc.if_else(pc.ends_with(ends, "Z"), buffers.strings(["+00"])[0], ends).dictionary_encode("encode")
     offsets = np.array([_written_offset(end or "") for end in ends.dictionary.to_pylist()], float)
     return np.asarray(offsets[buffers.view(ends.indices, np.int32)])

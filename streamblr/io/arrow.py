@@ -85,6 +85,8 @@ class Batches(TypedTable):
             )
         try:
             table = cls._of(data)
+        except UnicodeEncodeError:
+            raise DataError("The table holds text that is not valid Unicode. Correct it.") from None
         except (pa.ArrowException, ValueError, TypeError) as error:
             raise DataError(f"The table does not convert to Arrow: {' '.join(map(str, error.args))}") from None
         table.missing_values = missing_values

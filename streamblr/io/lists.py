@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from streamblr.design import buffers
 from streamblr.design.kinds import column_of_value, is_null
 from streamblr.errors import DataError
 
@@ -44,9 +43,9 @@ def _from_list(values: list[Any]) -> pa.Array:
     """Arrow would force the first value's type and zone on the rest, so a mixture goes as text, to be parsed."""
     present = [value for value in values if value is not None]
     forms = {(type(value), getattr(value, "tzinfo", None)) for value in present}
-    with suppress(pa.ArrowException, OverflowError, ValueError, TypeError):
+    with suppress(pa.ArrowException, OverflowError, TypeError):
         if present and (width := column_of_value(present[0]).width):
             return pa.array([None if row is None else list(row) for row in values], pa.list_(pa.float64(), width))
-        if len(forms) <= 1 or forms == {(int, None), (float, None)}:
+        if len(forms) <= 1 or {kind for kind, _ in forms} in ({int, float}, {str, bytes}):
             return pa.array(values)
-    return buffers.strings([None if value is None else str(value) for value in values])
+    return pa.array([None if value is None else str(value) for value in values], pa.string())

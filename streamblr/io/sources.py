@@ -218,7 +218,7 @@ def discover(
 ) -> Found:
     """`known` paths are taken for data without a look inside, and `ignored` ones never are."""
     finder = _Finder(known, ignored, may_be_empty)
-    single = isinstance(sources, str | os.PathLike) or is_table(sources)
+    single = isinstance(sources, str | os.PathLike | dict) or is_table(sources)
     for source in [sources] if single or not hasattr(sources, "__iter__") else sources:
         if is_table(source):
             finder.found.sources.append(source)

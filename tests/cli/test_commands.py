@@ -187,7 +187,7 @@ def test_merge_unites_checkpoints(here):
     ("arguments", "code", "message"),
     [
         ("fit houses.parquet --target prize --checkpoint n.blr", 1, "no column 'prize'. Did you mean 'price'?"),
-        ("fit houses.parquet --target city --checkpoint n.blr", 1, "'city' holds text"),
+        ("fit houses.parquet --target city --checkpoint n.blr", 1, "column 'city': 'Oslo' is not a number"),
         ("fit nowhere --target price --checkpoint n.blr", 1, "nowhere does not exist"),
         ("fit houses.parquet --checkpoint n.blr", 2, "needs --target or --formula"),
         ("fit houses.parquet --target price --checkpoint n.blr --prior-precision -1", 2, "zero or positive"),

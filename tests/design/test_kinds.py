@@ -144,6 +144,11 @@ def test_other_forms_of_a_table(tmp_path):
         fitted(pl.LazyFrame({"y": ["a"]}).cast(pl.Float64))
 
 
+def test_every_null_in_a_list_of_dicts_is_missing():
+    rows = [{"x": x, "y": 1.0} for x in (None, np.nan, pd.NA, 1, 2.5, "3")]
+    assert streamblr.fit([*rows, {"y": 2.0}], target="y", allow_missing=True).missing == {"x": 4}
+
+
 def test_vectors_in_a_dict_of_columns():
     X = np.random.default_rng(0).normal(size=(20, 2))
     for v in X, X.tolist():

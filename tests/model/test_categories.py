@@ -141,7 +141,7 @@ def test_redundant_categories_and_ids_are_tuned_sensibly():
 
 def test_floats_never_become_levels_unasked():
     model = fitted(pa.table({"c": ["1.5", "oops"], "y": [1, 2]}))
-    with pytest.raises(DataError, match="is the number 1.5, and the first data made this column a category"):
+    with pytest.raises(DataError, match=r"is the number 1\.5, and the first data made this column a category"):
         model.update_table(pa.table({"c": [1.5], "y": [1]}))
 
 
