@@ -113,9 +113,9 @@ def predictions(rows: int, features: int) -> Contenders:
 
 def file_predictions(data: Dataset, cache: Path) -> Contenders:
     """Both sides write with the same writer and settings."""
-    from streamblr.io.sources import discover
+    from streamblr.io.scan import Scan
     from streamblr.io.writers import write_tables
-    from streamblr.tables.predictions import prediction_tables
+    from streamblr.results.predictions import prediction_tables
 
     (model, peer), path = _models(data.features), data.paths(cache)[0]
 
@@ -131,6 +131,8 @@ def file_predictions(data: Dataset, cache: Path) -> Contenders:
             )
 
     return {
-        "streamblr": lambda: written(prediction_tables(model, discover(path).sources, 0.95, [], None)),
+        "streamblr": lambda: written(
+            prediction_tables(model.snapshot(), Scan.of(path, model.design, {}, {}, None), 0.95, [])
+        ),
         "scikit-learn": lambda: written(theirs()),
     }

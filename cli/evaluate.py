@@ -26,7 +26,7 @@ def evaluate(checkpoint: str, sources: tuple[str, ...], as_json: bool, **rest: A
     Example:
       streamblr evaluate m.blr data/flights --by carrier
     """
-    from streamblr.checkpoint import load_model
+    from streamblr.loading import load_model
 
     scores = load_model(checkpoint).evaluate(sources, **rest)
     print_json(scores.to_dict()) if as_json else click.echo(str(scores))

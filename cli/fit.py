@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from streamblr.seam import integration
+from streamblr.runtime.lazy import needing_extra
 
 from . import options
 from .terminal import Interrupted, ProgressBar, say
@@ -63,9 +63,11 @@ def fit(sources: tuple[str, ...], no_intercept: bool, scheduler: str | None, **r
     try:
         with ExitStack() as stack:
             if scheduler:
-                arguments["client"] = stack.enter_context(
-                    integration("integrations.dask", "dask").connected(scheduler, rest["threads"])
-                )
+                with needing_extra("dask"):
+                    from streamblr.integrations.dask import connected
+                from streamblr.runtime.threads import default_threads
+
+                arguments["client"] = stack.enter_context(connected(scheduler, rest["threads"] or default_threads()))
             model = streamblr.fit(sources, on_progress=stack.enter_context(ProgressBar()), **arguments)
     except Interrupted:
         say(

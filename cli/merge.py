@@ -22,9 +22,10 @@ def merge(checkpoints: tuple[str, ...], output: str) -> None:
     Example:
       streamblr merge east.blr west.blr --output all.blr
     """
-    from streamblr.checkpoint import Writer, load_model
+    from streamblr.checkpoint import Writer
     from streamblr.checkpoint.places import place_of
     from streamblr.errors import DataError, UsageError
+    from streamblr.loading import load_model
 
     places = [place_of(checkpoint) for checkpoint in checkpoints]
     if len({place.path for place in places}) < len(places):
@@ -47,5 +48,5 @@ def merge(checkpoints: tuple[str, ...], output: str) -> None:
             except (DataError, UsageError) as error:
                 raise DataError(f"{place.name}: {error}") from None
         assert total is not None
-        writer.save(total)
+        writer.save(total.to_checkpoint())
     click.echo(total.summary().text(options.COEFFICIENTS_SHOWN))

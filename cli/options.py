@@ -5,8 +5,6 @@ from typing import Any, TypeVar
 
 import click
 
-from streamblr.errors import UsageError
-
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Commands that change a model print this many coefficients, and `show` prints them all.
@@ -89,7 +87,6 @@ prior_options = together(
     ),
     click.option(
         "--prior",
-        "prior_file",
         metavar="FILE",
         help="State means and SDs by column name, in JSON, TOML or CSV.",
     ),
@@ -98,12 +95,5 @@ prior_options = together(
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:
-    """The options that the user typed, with --prior read into the library's arguments."""
-    options = {name: value for name, value in options.items() if value is not None}
-    if path := options.pop("prior_file", None):
-        from streamblr.io.prior_file import read_prior
-
-        if rivals := options.keys() & {"prior_precision", "ridge", "ard"}:
-            raise UsageError(f"--prior and --{rivals.pop().replace('_', '-')} each set the prior. Give only one.")
-        options |= read_prior(path)
-    return options
+    """The options that the user typed."""
+    return {name: value for name, value in options.items() if value is not None}

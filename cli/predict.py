@@ -28,7 +28,8 @@ def predict(
     level: float,
     keep: list[str] | None,
     threads: int | None,
-    **text: Any,
+    missing_values: str | None,
+    **text: str | None,
 ) -> None:
     """Predict every row, with an interval.
 
@@ -39,19 +40,21 @@ def predict(
     Example:
       streamblr predict m.blr new.parquet --keep id --output predictions.parquet
     """
-    from streamblr.checkpoint import load_model
-    from streamblr.io.sources import discover
+    from streamblr.io.scan import Scan
     from streamblr.io.writers import format_of, require_apart, write_tables
-    from streamblr.tables.predictions import prediction_tables
+    from streamblr.loading import load_model
+    from streamblr.results.predictions import prediction_tables
 
     format_of(output)
-    model, inputs = load_model(checkpoint), discover(sources).sources
-    require_apart(output, checkpoint, inputs)
+    model = load_model(checkpoint)
+    snapshot = model.snapshot(missing_values=missing_values)
+    scan = Scan.of(sources, snapshot.design, model.ledger.options, text, threads)
+    require_apart(output, checkpoint, scan.inputs)
     rows = nulls = 0
 
     def counted(bar: ProgressBar) -> Iterator[Any]:
         nonlocal rows, nulls
-        for table in prediction_tables(model, inputs, level, keep or [], threads, **text):
+        for table in prediction_tables(snapshot, scan, level, keep or []):
             rows, nulls = rows + table.num_rows, nulls + table.columns[-4].null_count
             bar(rows)
             yield table
@@ -61,7 +64,7 @@ def predict(
     cause = "a feature is missing"
     if model.settings.by is not None:
         cause += f", or no fit for that {model.settings.by} exists and the prior alone cannot predict"
-    scale = f", on the scale of {', '.join(model.settings.target_names)}" * (
-        not all(plain for _, plain in model.settings.targets)
-    )
-    say(f"Predicted {rows - nulls:,} rows{scale}." + f" {nulls:,} more are null, because {cause}." * bool(nulls))
+    message = f"Predicted {rows - nulls:,} rows"
+    if any(target.column is None for target in snapshot.design.targets):
+        message += f", on the scale of {', '.join(model.settings.target_names)}"
+    say(f"{message}. {nulls:,} more are null, because {cause}." if nulls else f"{message}.")

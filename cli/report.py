@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from streamblr.seam import integration
+from streamblr.runtime.lazy import needing_extra
 
 from . import options
 from .terminal import say
@@ -27,6 +27,9 @@ def report(checkpoint: str, sources: tuple[str, ...], output: str, **rest: Any) 
     Example:
       streamblr report m.blr data/flights --output report.html
     """
-    integration("report", "report").write(checkpoint, sources, output, **rest)
+    with needing_extra("report"):
+        from streamblr.report import write
+
+    write(checkpoint, sources, output, **rest)
     if output != "-":
         say(f"Wrote {output}.")

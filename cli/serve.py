@@ -4,7 +4,7 @@ from typing import IO
 import click
 
 from streamblr.errors import UsageError
-from streamblr.seam import integration
+from streamblr.runtime.lazy import needing_extra
 
 from . import options
 from .flags import as_flags
@@ -57,6 +57,8 @@ def serve(
     Example:
       streamblr serve m.blr --port 8000
     """
-    service = integration("server", "serve")
-    limits = service.Limits(max_body_bytes, max_rows, max_new_levels)
-    service.serve(checkpoint, host, port, _token(token_file), limits, checkpoint_every, reword=as_flags)
+    with needing_extra("serve"):
+        from streamblr import server
+
+    limits = server.Limits(max_body_bytes, max_rows, max_new_levels)
+    server.serve(checkpoint, host, port, _token(token_file), limits, checkpoint_every, reword=as_flags)

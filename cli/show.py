@@ -25,7 +25,7 @@ def _files(model: Any) -> list[dict[str, Any]]:
 
 
 def _show_files(model: Any, as_json: bool, as_csv: bool) -> None:
-    from streamblr.tables.coefficients import aligned
+    from streamblr.results.formatting import aligned
 
     files = _files(model)
     header = ["path", "rows", "skipped", "bytes", "digest"]
@@ -60,7 +60,7 @@ def show(checkpoint: str, as_json: bool, as_csv: bool, files: bool, level: float
     Example:
       streamblr show m.blr --json
     """
-    from streamblr.checkpoint import load_model
+    from streamblr.loading import load_model
 
     if as_json and as_csv:
         raise click.UsageError("Give --json or --csv, not both.")

@@ -18,12 +18,14 @@ def tune(checkpoint: str, **prior: Any) -> None:
       streamblr tune m.blr --ridge 0
     """
     from streamblr.checkpoint import Writer, missing
+    from streamblr.model import Model
 
     arguments = options.given(prior)
     with Writer(checkpoint) as writer:
-        if (model := writer.load()) is None:
+        if (stored := writer.load()) is None:
             raise missing(writer.name)
+        model = Model.from_checkpoint(stored)
         model.tune(**arguments)
         table = model.summary()  # a prior that leaves the model undetermined is not saved
-        writer.save(model)
+        writer.save(model.to_checkpoint())
     click.echo(table.text(options.COEFFICIENTS_SHOWN))

@@ -21,8 +21,8 @@ def verify(checkpoint: str, sources: tuple[str, ...], as_json: bool, **text: Any
     Example:
       streamblr verify m.blr data/flights
     """
-    from streamblr.checkpoint import load_model
     from streamblr.checks.verify import verify as check
+    from streamblr.loading import load_model
 
     verdict = check(load_model(checkpoint), sources, **text)
     print_json(verdict.to_dict()) if as_json else click.echo(str(verdict))

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 from streamblr.errors import CheckpointError, DataError, StreamblrError, UndeterminedError, UsageError
 
 if TYPE_CHECKING:
-    from streamblr.checkpoint import load
     from streamblr.inference.prediction import Prediction
+    from streamblr.inference.priors import Stated
     from streamblr.ingest import fit
+    from streamblr.loading import load
     from streamblr.model import Model
     from streamblr.sequential import SequentialPosterior, warm_up
 
@@ -17,8 +18,9 @@ _HOMES = {
     "Model": "model",
     "Prediction": "inference.prediction",
     "SequentialPosterior": "sequential",
+    "Stated": "inference.priors",
     "fit": "ingest",
-    "load": "checkpoint",
+    "load": "loading",
     "warm_up": "sequential",
 }
 
@@ -28,6 +30,7 @@ __all__ = [
     "Model",
     "Prediction",
     "SequentialPosterior",
+    "Stated",
     "StreamblrError",
     "UndeterminedError",
     "UsageError",

@@ -1,39 +1,56 @@
-"""Model: a posterior over named columns, learned from dicts and tables."""
+"""Model: a design of named columns over SequentialPosterior, learned from dicts and tables."""
 
 from __future__ import annotations
 
-import math
+import copy
+import logging
 import os
-import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from streamblr import seam
-from streamblr.core.live import NOT_PLAIN
+from streamblr import checkpoint
 from streamblr.design import events
+from streamblr.design.columns import Column, columns_from_state, columns_to_state, listing
 from streamblr.design.events import Row
-from streamblr.design.settings import Settings
+from streamblr.design.named_summary import NamedSummary, Skipped
+from streamblr.design.rows import NOT_PLAIN
+from streamblr.design.settings import MAX_COEFFICIENTS, MAX_GROUPS, MissingWords, Names, Settings, missing_words
 from streamblr.design.terms import Design
-from streamblr.errors import UsageError
+from streamblr.errors import UsageError, names_unknown_arguments
+from streamblr.groups import answers, learning, merging
+from streamblr.groups.store import GroupStore
+from streamblr.groups.views import Group, Groups
 from streamblr.inference.posterior import Posterior
 from streamblr.inference.prediction import Prediction
 from streamblr.inference.priors import Prior, Stated
 from streamblr.inference.results import Results, Seed, by_target, generator
+from streamblr.io import frames
+from streamblr.io.arrow import Batches, is_table
+from streamblr.io.prior_file import PriorFile, prior_arguments
+from streamblr.io.scan import Scan
+from streamblr.io.sources import Sources
 from streamblr.ledger.entries import Ledger
 from streamblr.linalg.arrays import Array
-from streamblr.tables import frames
-from streamblr.tables.coefficients import Coefficients
-from streamblr.tables.draws import thompson
-from streamblr.tables.fits import Predictor
-from streamblr.tables.groups import Group, Groups
-from streamblr.tables.state import State
-from streamblr.tables.tally import Tally
+from streamblr.results.coefficients import Coefficients
+from streamblr.results.predictions import predict_table
+from streamblr.results.snapshot import Snapshot
+from streamblr.runtime.interrupts import finish
+from streamblr.runtime.lazy import needing_extra
+from streamblr.runtime.locks import fork_safe_lock
+from streamblr.summaries.forgetting import HalfLife
 
-_new = tuple.__new__
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from streamblr.checks.scores import Scores
+    from streamblr.sequential import SequentialPosterior
+
+log = logging.getLogger("streamblr")
+
+_PLAIN = frozenset([float, int, bool, np.float64, np.float32, np.int64])
 
 
 class Model(Results):
@@ -43,116 +60,37 @@ class Model(Results):
     categorical, and `categorical` names others. `weight` names a column of precision weights, and `by` one
     whose every value gets a model of its own. `half_life` is a number of rows, or a duration such as '7d' on
     the column `time`. The prior arguments are those of `SequentialPosterior`, and also take dicts by column
-    or coefficient name. `max_coefficients` and `max_groups` are limits. The first data fix each column's kind.
+    or coefficient name; `prior` is a file of means and SDs. The first data fix each column's kind.
     """
 
+    @names_unknown_arguments
     def __init__(
-        self, target: str | Sequence[str] | None = None, features: Sequence[str] | None = None, **options: Any
+        self,
+        target: Names = None,
+        features: Names = None,
+        *,
+        formula: str | None = None,
+        categorical: Names = None,
+        weight: str | None = None,
+        by: str | None = None,
+        intercept: bool = True,
+        prior: PriorFile = None,
+        prior_mean: Stated = None,
+        prior_precision: Stated = None,
+        prior_cov: Stated = None,
+        ridge: Stated = None,
+        noise_precision: Stated = None,
+        ard: bool = False,
+        half_life: HalfLife = None,
+        time: str | None = None,
+        missing_values: MissingWords = None,
+        max_coefficients: int = MAX_COEFFICIENTS,
+        max_groups: int = MAX_GROUPS,
     ) -> None:
-        self.__setstate__((Settings.of(target, features, **options), None, Ledger()))
+        options = {name: value for name, value in locals().items() if name != "self"}
+        self.__setstate__((Settings.of(**prior_arguments(options)), None, Ledger(), False))
 
-    @classmethod
-    def of(cls, settings: Settings, state: State | None, ledger: Ledger) -> Model:
-        model = cls.__new__(cls)
-        model.__setstate__((settings, state, ledger))
-        return model
-
-    def __getstate__(self) -> tuple[Settings, State | None, Ledger]:
-        """A copy that later updates leave alone. The state is None before any data."""
-        with self._lock:
-            return self.settings, None if self._state is None else self._state.copy(), self.ledger.copy()
-
-    def frozen(self) -> tuple[Settings, State | None, Ledger, Coefficients]:
-        """The state and its posteriors at one moment, for a checkpoint."""
-        with self._lock:
-            table = self._coefficients_now(0.95)
-            return (
-                self.settings,
-                None if self._state is None else self._state.copy(),
-                self.ledger.copy(),
-                table,
-            )
-
-    def __setstate__(self, parts: tuple[Settings, State | None, Ledger]) -> None:
-        self.settings, state, self.ledger = parts
-        self._lock, self._fixed = threading.Lock(), False
-        self._adopt(state)
-
-    def _adopt(self, state: State | None) -> None:
-        self._state = state
-        # A column without a single value says nothing of its kind, so the design is open until a row counts.
-        self._fixed = state is not None and (self._fixed or state.rows > 0)
-        self._members = state.members if state is not None and self._fixed else {}
-        self.settings = self.settings if state is None else state.design.settings
-        self._by, self._weight, self._target = (
-            self.settings.by,
-            self.settings.weight,
-            self.settings.targets[0][0],
-        )
-
-    def _current(self, row: Row | list[Row] | None = None) -> State:
-        """The state or, before any data, an empty one for a first `row` or with numbers for every feature."""
-        if self._state is not None and (self._fixed or row is None):
-            return self._state
-        if row is not None:
-            return self._fresh(events.design_for(self.settings, row))
-        settings = self.settings
-        if settings.terms is None:
-            settings = replace(settings, categorical=(), terms=(), intercept=True)
-        if settings.prior.by_name or self.settings.terms is None:  # it cannot be laid out without the real columns
-            with suppress(UsageError):
-                return State(events.design_for(settings, {}))
-            settings = replace(settings, prior=Prior())
-        return State(events.design_for(settings, {}))
-
-    @contextmanager
-    def _locked(self) -> Iterator[State]:
-        with self._lock:
-            yield self._current()
-
-    def _fresh(self, design: Design) -> State:
-        return State(design, None if self._state is None else Tally.empty(design).counting(self._state.stacked))
-
-    @property
-    def design(self) -> Design | None:
-        """The terms and the kinds of their columns, or None before the first row."""
-        return self._state.design if self._state is not None and self._fixed else None
-
-    def __repr__(self) -> str:
-        return f"<Model of {', '.join(self.settings.target_names)}, {self.n_rows:,} rows>"
-
-    def snapshot(self) -> Posterior:
-        if self._by is not None:
-            raise UsageError(f"This model has a posterior for each {self._by!r}. Read one from model.groups[key].")
-        return Group(self._locked, "").snapshot()
-
-    @property
-    def names(self) -> list[str]:
-        """`intercept`, then the features in order, with `column=level` for each level of a category."""
-        with self._locked() as state:
-            layout = state.design.layout(state.levels())
-        return layout.names[layout.shown]
-
-    @property
-    def n_rows(self) -> int:
-        """Rows used so far, in all groups."""
-        with self._lock:
-            return 0 if self._state is None else self._state.rows
-
-    @property
-    def n_skipped(self) -> int:
-        """Rows of tables that were skipped for a missing value."""
-        return 0 if self._state is None else self._state.stacked.skipped
-
-    @property
-    def missing(self) -> dict[str, int]:
-        """For each column, the rows that lacked it."""
-        with self._lock:
-            return {} if self._state is None else dict(self._state.stacked.missing)
-
-    @property
-    def groups(self) -> Groups:
-        return Groups(self._locked)
+    # Learning
 
     def update(self, row: Row, y: Any = None, weight: float | None = None) -> None:
         """Learn from one dict in O(d^2). The target is `y`, before any transform, or else is in the row.
@@ -161,48 +99,111 @@ class Model(Results):
         """
         with self._lock:
             try:
-                member = self._members["" if self._by is None else row[self._by]]
-                member.read(row)
+                stack, group = self._find_plain("" if self._by is None else row[self._by])
                 given = weight if weight is not None else 1.0 if self._weight is None else row[self._weight]
-                if member.live.update(member.x, row[self._target] if y is None else y, given, math.nan):
-                    return
+                y_plain = row[self._target] if y is None else y
+                if type(y_plain) in _PLAIN and type(given) in _PLAIN:
+                    return stack.posterior.update(stack.encoder.plain(row), y_plain, given, None, group)
             except NOT_PLAIN:
                 pass
             self._learn([events.completed(self.settings, row, y, weight)], weight, None)
 
     def update_many(self, rows: Iterable[Row], *, max_new_levels: int | None = None) -> None:
         """Learn from dicts that hold their targets: from all of them, or from none if one is bad."""
-        rows = list(rows)
-        with self._lock:
-            self._learn(rows, None, max_new_levels)
+        if rows := list(rows):
+            with self._lock:
+                self._learn(rows, None, max_new_levels)
 
     def _learn(self, rows: list[Row], weight: Any, max_new: int | None) -> None:
-        if rows:
-            state = self._current(rows)
-            state.learn(events.parse_all(state.design, rows, learning=True, weight=weight), max_new)
-            if state is not self._state:
-                self._adopt(state)
+        store = self._store_for(rows)
+        parsed = events.parse_all(store.design, rows, learning=True, weight=weight)
+        learning.require_no_measurements(store, parsed)
+        self._go_on_with(learning.learn(store, parsed, max_new))
+
+    def replay(self, rows: list[Row]) -> None:
+        """Learn from rows that a server has accepted, without judging again whether their levels are meant as such."""
+        with self._lock:
+            store = self._store_for(rows)
+            settings = replace(
+                store.design.settings, categorical=(*self.settings.categorical, *store.design.taken_for_text)
+            )
+            parsed = events.parse_all(Design(settings, store.design.columns), rows, learning=True)
+            self._go_on_with(learning.learn(store, parsed, None))
 
     def update_table(self, table: Any) -> None:
-        """Learn from anything with `__arrow_c_stream__`, in flat memory, wholly or not at all.
+        """Learn from an Arrow, pandas, Polars or DuckDB table, or a dict of columns, wholly or not at all.
 
-        Rows with a null or NaN in a column that the model uses are skipped and counted.
+        It is read in flat memory. Rows with a null or NaN in a column that the model uses are skipped and counted.
         """
-        self.absorb(*frames.tally(self.settings, self.design, table), "The table")
+        batches = Batches.of(table, self.settings.missing_values)
+        design = self.design or Design.resolve(self.settings, batches.features(), batches.describe)
+        self.absorb(design, frames.summarise(design, batches), batches.name)
 
-    def absorb(self, design: Design, tally: Tally, source: str) -> None:
-        """Add rows that were tallied under `design`, which becomes the model's if it has none yet."""
+    def absorb(self, design: Design, rows: NamedSummary, source: str) -> None:
+        """Add one source's rows, summarised under `design`, which becomes the model's if it has none yet."""
         with self._lock:
-            state = self._state if self._state is not None and self._fixed else self._fresh(design)
-            if design is not state.design and design.columns != state.design.columns:
+            store = self._learned or self._fresh(design)
+            if design is not store.design and design.columns != store.design.columns:
                 raise UsageError("Another thread gave this model columns of other kinds. Try again.")
-            state.absorb(tally, source)
-            self._adopt(state)
+            store = store.keeping_apart(rows.kept_apart(design))
+            store.absorb(rows, source)
+            self._go_on_with(store)
 
-    def retract(self, row: Tally) -> None:
+    def retract(self, row: NamedSummary) -> None:
         """Take back one row that was absorbed."""
-        with self._locked() as state:
-            state.retract(row)
+        with self._lock:
+            self._go_on_with(self._current().without(row))
+
+    def merge(self, other: Model) -> None:
+        """Add the rows that `other` has seen. Columns and levels align by name, and the prior counts once."""
+        if not isinstance(other, Model) or other is self:
+            raise UsageError("merge takes another Model.")
+        settings, theirs, their_ledger, _ = other.__getstate__()
+        with self._lock:
+            self.settings.forgetting.require_mergeable()
+            self.settings.require_same_model(settings)
+            self.ledger.require_disjoint(their_ledger)
+            store = (
+                self._store if theirs is None else merging.merged(self._learned or self._fresh(theirs.design), theirs)
+            )
+            finish(self._adopt, self.settings, store, self.ledger.united(their_ledger))
+
+    @names_unknown_arguments
+    def tune(
+        self,
+        *,
+        prior: PriorFile = None,
+        prior_mean: Stated = None,
+        prior_precision: Stated = None,
+        prior_cov: Stated = None,
+        ridge: Stated = None,
+        noise_precision: Stated = None,
+        ard: bool = False,
+    ) -> None:
+        """Swap the prior for the one these arguments state, without reading any data.
+
+        With no argument it becomes the automatic prior, and with `ard=True` that has a strength for each column.
+        """
+        stated = Prior(**prior_arguments({name: value for name, value in locals().items() if name != "self"}))
+        with self._lock:
+            if self._store is not None:
+                stated.require_fitting(self._store.features().layout)
+            self.restate(replace(self.settings, prior=stated), retune=True)
+        self.report_unused_prior()
+
+    def restate(self, settings: Settings, *, retune: bool = False) -> None:
+        """Go on under settings that differ only in the prior, the limits or the missing values."""
+        with self._lock:
+            store = self._store and self._store.under(Design(settings, self._store.design.columns), retune=retune)
+            finish(self._adopt, settings, store, self.ledger)
+
+    def report_unused_prior(self) -> None:
+        """A level in the prior that no row has had may be yet to come, or may be misspelt."""
+        with self._lock:
+            if self._learned and (names := self.settings.prior.unmatched(self._learned.features().layout)):
+                log.warning(f"The prior names levels that no row has had: {listing(names, 5)}. Check their spelling.")
+
+    # Predicting
 
     def predict(self, data: Any) -> Prediction:
         """The predictive distribution for a dict, a list of dicts or a table, on the scale of the target.
@@ -212,29 +213,29 @@ class Model(Results):
         if type(data) is dict or isinstance(data, Mapping):
             with self._lock:
                 try:
-                    member = self._members["" if self._by is None else data[self._by]]
-                    member.read(data)
-                    if (moments := member.live.predict(member.x))[3] >= 0:
-                        return _new(Prediction, moments)
+                    stack, group = self._find_plain("" if self._by is None else data[self._by])
+                    return stack.posterior.predict(stack.encoder.plain(data), (), group)
                 except NOT_PLAIN:
-                    pass
-                return self._predict([data])[0]
-        if not isinstance(data, list | tuple):
-            return frames.predict(self.predictor, data)
+                    if not self._holds_columns(data):
+                        return self._predict([data])[0]
+        elif isinstance(data, list | tuple):
+            with self._lock:
+                each = self._predict(list(data))
+            mean, se, se_mean, dof = (np.array([one[i] for one in each], float) for i in range(4))
+            return Prediction(mean, se, se_mean, dof if dof.ndim == mean.ndim else dof[:, None])
+        batches = Batches.of(data, self.settings.missing_values)
         with self._lock:
-            each = self._predict(list(data))
-        mean, se, se_mean, dof = (np.array([one[i] for one in each], float) for i in range(4))
-        return Prediction(mean, se, se_mean, dof if mean.ndim == 1 else dof[:, None])
+            snapshot = (self._learned or self._fresh(frames.design_for_features(self.settings, batches))).snapshot()
+        return predict_table(snapshot, batches)
+
+    def _holds_columns(self, data: Row) -> bool:
+        """Whether a dict is a table. A list of numbers under a vector's name is one row's value."""
+        vectors = [name for name, column in self._current().design.inputs.items() if column.width and name in data]
+        return is_table(data) and not any(np.ndim(data[name][:1]) == 1 for name in vectors if len(data[name]))
 
     def _predict(self, rows: list[Row]) -> list[Prediction]:
-        state = self._current(rows[0] if rows else None)
-        parsed = events.parse_all(state.design, rows, learning=False)
-        return [state.answering(event.key).predict(event) for event in parsed]
-
-    def predictor(self, resolve: frames.Resolve | None = None) -> Predictor:
-        """The model as it is now, for predicting chunks. Before any data, `resolve` supplies a design."""
-        with self._lock:
-            return (State(resolve(self.settings)) if resolve and not self._fixed else self._current()).predictor()
+        store = self._store_for(rows)
+        return [answers.predict(store, event) for event in events.parse_all(store.design, rows, learning=False)]
 
     def sample(self, n: int = 1, seed: Seed = None, at: Row | Sequence[Row] | None = None) -> Array:
         """`n` draws of the coefficients, of shape (n, p).
@@ -245,62 +246,207 @@ class Model(Results):
             return super().sample(n, seed)
         random, rows = generator(n, seed), [at] if isinstance(at, Mapping) else list(at)
         with self._lock:
-            state = self._current(rows[0] if rows else None)
-            means = thompson(state, events.parse_all(state.design, rows, learning=False), n, random)
+            store = self._store_for(rows)
+            means = answers.draw(store, events.parse_all(store.design, rows, learning=False), n, random)
         return np.asarray(by_target(means[:, :, 0] if isinstance(at, Mapping) else means))
+
+    # Reading
+
+    @property
+    def design(self) -> Design | None:
+        """The terms and the kinds of their columns, or None before the first row."""
+        return None if (store := self._learned) is None else store.design
+
+    @property
+    def columns(self) -> dict[str, Column]:
+        """The kind of each column. Until a row counts, that is only a guess."""
+        return {} if self._store is None else self._store.design.columns
+
+    @property
+    def names(self) -> list[str]:
+        """`intercept`, then the features in order, with `column=level` for each level of a category."""
+        with self._lock:
+            layout = self._current().features().layout
+        return layout.names[layout.shown]
+
+    @property
+    def n_rows(self) -> int:
+        """Rows used so far, in all groups."""
+        with self._lock:
+            return 0 if self._store is None else self._store.rows
+
+    @property
+    def n_skipped(self) -> int:
+        """Rows of tables that were skipped for a missing value."""
+        return self._skipped.rows
+
+    @property
+    def missing(self) -> dict[str, int]:
+        """For each column, the rows that lacked it."""
+        return dict(self._skipped.by_column)
+
+    @property
+    def groups(self) -> Groups:
+        return Groups(self._lock, self._current)
+
+    def posterior(self) -> Posterior:
+        if self._by is not None:
+            raise UsageError(f"This model has a posterior for each {self._by!r}. Read one from model.groups[key].")
+        return Group(self._lock, self._current, "").posterior()
+
+    def snapshot(self, *, summaries: bool = False, missing_values: MissingWords = None) -> Snapshot:
+        """The model as it is now, and perhaps its `summaries`. Other `missing_values` apply to what it then reads."""
+        with self._lock:
+            store = self._current()
+            if missing_values is not None:
+                settings = replace(store.design.settings, missing_values=missing_words(missing_values))
+                store = store.under(Design(settings, store.design.columns), retune=False)
+            return store.snapshot(summaries=summaries)
 
     def summary(self, level: float = 0.95) -> Coefficients:
         """The coefficients with central intervals. It prints as a table, and has `to_pandas` and `to_dict`."""
-        with self._lock:
-            table = self._coefficients_now(level)
-        if self._by is None:
-            table.fits[0].posterior.require_determined()
-        return table
+        return Coefficients(self.snapshot().require_determined(), level)
 
-    def _coefficients_now(self, level: float) -> Coefficients:
-        state = self._current()
-        return Coefficients(state.design, state.fits(), state.rows, self.n_skipped, dict(state.stacked.missing), level)
+    def __repr__(self) -> str:
+        return f"<Model of {', '.join(self.settings.target_names)}, {self.n_rows:,} rows>"
 
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
 
-    def merge(self, other: Model) -> None:
-        """Add the rows that `other` has seen. Columns and levels align by name, and the prior counts once."""
-        if not isinstance(other, Model) or other is self:
-            raise UsageError("merge takes another Model.")
-        settings, theirs, ledger = other.__getstate__()
-        with self._lock:
-            self.settings.forgetting.require_mergeable()
-            self.settings.require_same_model(settings)
-            self.ledger.require_disjoint(ledger)
-            if theirs is not None:
-                mine = self._state if self._state is not None and self._fixed else self._fresh(theirs.design)
-                self._adopt(mine.merged(theirs))
-            self.ledger.unite(ledger)
+    @names_unknown_arguments
+    def evaluate(
+        self,
+        sources: Sources,
+        *,
+        by: str | None = None,
+        progressive: bool = False,
+        warm: bool = False,
+        threads: int | None = None,
+        encoding: str | None = None,
+        delimiter: str | None = None,
+        decimal: str | None = None,
+        date_format: str | None = None,
+        missing_values: MissingWords = None,
+    ) -> Scores:
+        """Score predictions on files or a table, overall and for each level of the column `by`.
 
-    def tune(self, **prior: Stated) -> None:
-        """Swap the prior for the one these arguments state, without reading any data.
-
-        With no argument it becomes the automatic prior, and with `ard=True` that has a strength for each column.
+        `progressive` scores each chunk before a copy of the model learns from it. That copy starts from the prior,
+        unless the ledger proves the sources new or `warm` vouches for that. The last five arguments are `fit`'s.
         """
-        self.restate(replace(self.settings, prior=Prior.of(prior)), retune=True)
+        from streamblr.checks import evaluate
 
-    def restate(self, settings: Settings, *, retune: bool = False) -> None:
-        """Go on under settings that differ only in the prior or the limits."""
-        with self._lock:
-            if self._state is None:
-                self.settings = settings
-            else:
-                self._adopt(self._state.under(Design(settings, self._state.design.columns), retune))
+        if self.design is None:
+            raise UsageError("The model has no rows yet, so there is nothing to evaluate. Fit it first.")
+        text = {"encoding": encoding, "delimiter": delimiter, "decimal": decimal, "date_format": date_format}
+        snapshot = self.snapshot(missing_values=missing_values)
+        design = snapshot.design
+        scan = Scan.of(sources, design, self.ledger.options, text, threads)
+        if not progressive:
+            return evaluate.score(snapshot, scan, by)
+        if warm or evaluate.are_new(scan.inputs, self.ledger, snapshot.rows):
+            learner = copy.copy(self)
+            learner.restate(design.settings)
+        else:
+            log.info("The model may have learned from these rows, so the score starts from its prior. See `warm=True`.")
+            learner = self._of(design.settings, GroupStore.empty(design, Skipped()))
+        return evaluate.score_progressively(learner, design, scan, by)
 
-    def evaluate(self, sources: Any, **options: Any) -> Any:
-        """Score predictions on files or a table. See `streamblr.checks.evaluate.evaluate` for the options."""
-        return seam.evaluate(self, sources, **options)
+    @names_unknown_arguments
+    def plot(self, *, level: float = 0.95, most: int = 30, target: str | None = None, group: object = None) -> Figure:
+        """The effects with their intervals: a panel of numeric columns, per SD, and one for each categorical term.
 
-    def plot(self, **options: Any) -> Any:
-        """A matplotlib figure of the coefficients and their intervals."""
-        return seam.plot(self, **options)
+        A panel holds its `most` largest effects. `target` picks one of several. A model with groups shows how the
+        estimates spread over them, unless `group` picks one.
+        """
+        with needing_extra("report"):
+            from streamblr.plots import charts
+        if group is not None and (self._by is None or group not in self.groups):
+            raise UsageError(f"The model has no group {group!r}.")
+        key = None if group is None else self.groups[group].key
+        return charts.plot(self.snapshot(summaries=True), level, most, target, key)
+
+    # Copying and storing
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint atomically. `streamblr.load` reads it."""
-        seam.save(self, path)
+        checkpoint.save(path, self.to_checkpoint)
+
+    def to_checkpoint(self) -> checkpoint.Checkpoint:
+        with self._lock:
+            snapshot, store = self._current().snapshot(), self._store
+            state = {
+                "settings": self.settings.to_state(),
+                "columns": columns_to_state(self.columns),
+                "groups": store and store.to_state(),
+                "ledger": self.ledger.to_state(),
+                "arrays": self._of_arrays,
+            }
+            journal = self.ledger.journal
+        return checkpoint.Checkpoint(state, snapshot.table(with_cov=True), journal)
+
+    @classmethod
+    def from_checkpoint(cls, stored: checkpoint.Stored) -> Model:
+        """With the rows that a server's journal holds beyond it."""
+        with stored.interpreting() as state:
+            settings, store = Settings.from_state(state["settings"]), None
+            if state["groups"] is not None:
+                store = GroupStore.from_state(state["groups"], Design(settings, columns_from_state(state["columns"])))
+            model = cls._of(settings, store, Ledger.from_state(state["ledger"], stored.journal), state["arrays"])
+        stored.replay(model.replay)
+        return model
+
+    def as_arrays(self) -> SequentialPosterior | None:
+        """The engine itself, if this model was loaded from the checkpoint of a SequentialPosterior."""
+        return self._current().stacks[0].posterior if self._of_arrays else None
+
+    @classmethod
+    def _of(
+        cls, settings: Settings, store: GroupStore | None, ledger: Ledger | None = None, of_arrays: bool = False
+    ) -> Model:
+        model = cls.__new__(cls)
+        model.__setstate__((settings, store, ledger or Ledger(), of_arrays))
+        return model
+
+    def __getstate__(self) -> tuple[Settings, GroupStore | None, Ledger, bool]:
+        with self._lock:
+            return self.settings, self._store and self._store.copy(), self.ledger.copy(), self._of_arrays
+
+    def __setstate__(self, state: tuple[Settings, GroupStore | None, Ledger, bool]) -> None:
+        self._lock, self._of_arrays = fork_safe_lock(), state[3]
+        self._adopt(*state[:3])
+
+    def _adopt(self, settings: Settings, store: GroupStore | None, ledger: Ledger) -> None:
+        self.settings = settings = settings if store is None else store.design.settings
+        self._store, self.ledger = store, ledger
+        # A column without a single value says nothing of its kind, so the design is open until a row counts.
+        self._learned = store if store is not None and store.rows else None
+        # What the quick route needs is gathered once, because an event has only microseconds.
+        self._find_plain = {}.__getitem__ if self._learned is None else self._learned.find_plain
+        self._by, self._weight, self._target = settings.by, settings.weight, settings.targets[0][0]
+
+    def _go_on_with(self, store: GroupStore) -> None:
+        if store is not self._learned:
+            finish(self._adopt, self.settings, store, self.ledger)
+
+    @property
+    def _skipped(self) -> Skipped:
+        return Skipped() if self._store is None else self._store.skipped
+
+    def _fresh(self, design: Design) -> GroupStore:
+        store = GroupStore.empty(design, self._skipped)
+        design.settings.prior.require_fitting(store.features().layout)
+        return store
+
+    def _store_for(self, rows: list[Row]) -> GroupStore:
+        """The store or, before any data, an empty one with the kinds that these rows imply."""
+        return self._learned or (self._fresh(events.design_for(self.settings, rows)) if rows else self._current())
+
+    def _current(self) -> GroupStore:
+        """The store or, before any data, an empty one with numbers for the features that are known."""
+        if self._store is not None:
+            return self._store
+        settings = self.settings
+        if settings.terms is None:
+            prior = Prior() if settings.prior.has_vectors else settings.prior
+            settings = replace(settings, categorical=(), terms=(), intercept=True, prior=prior)
+        return GroupStore.empty(events.design_for(settings, []), Skipped())

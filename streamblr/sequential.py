@@ -1,29 +1,49 @@
-"""SequentialPosterior: Bayesian linear regression on arrays, each posterior the next prior."""
+"""SequentialPosterior: Bayesian linear regression on arrays, each posterior the next prior.
+
+It is the library's one stateful engine. `Model`, `fit`, the server and the adapters all learn through it.
+"""
 
 from __future__ import annotations
 
 import math
 import os
-import threading
-from operator import attrgetter
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from streamblr import seam
-from streamblr.core import matrices
-from streamblr.core.live import NOT_PLAIN, Live
-from streamblr.errors import DataError, UsageError
-from streamblr.inference.layout import Layout
+from streamblr.errors import DataError, UsageError, names_unknown_arguments
+from streamblr.inference import matrices
+from streamblr.inference.cells import DONE, FULL, REFUSED, UNPREPARED, WOKEN
+from streamblr.inference.layout import NUMERIC, Layout
+from streamblr.inference.penalty import Penalty, Unseen
 from streamblr.inference.posterior import Posterior
 from streamblr.inference.prediction import Prediction
 from streamblr.inference.priors import Prior, Stated
-from streamblr.inference.results import Results, Seed, by_target
-from streamblr.linalg.arrays import UNUSABLE, Array, floats, unusable
+from streamblr.inference.results import Results, Seed, by_target, generator
+from streamblr.inference.solver import Solver
+from streamblr.linalg.arrays import Array, Indices, floats
+from streamblr.runtime.interrupts import finish
+from streamblr.runtime.lazy import LazyModule
+from streamblr.runtime.locks import fork_safe_lock
+from streamblr.summaries.blocks import summarise
 from streamblr.summaries.forgetting import Forgetting, HalfLife
+from streamblr.summaries.store import SummaryStore, Which
+from streamblr.summaries.summary import FADED, Summary
+
+if TYPE_CHECKING:
+    from streamblr.inference import row_learning, row_prediction
+else:  # they load Numba, which a fit on blocks does without
+    row_learning = LazyModule("streamblr.inference.row_learning")
+    row_prediction = LazyModule("streamblr.inference.row_prediction")
 
 _FLOAT = np.dtype(np.float64)
 _MOST_FEATURES = 32_768
+_SETTLINGS_BEFORE_REFRESHING = 4
+_FIRST = slice(0, 1)
+_EVERY = -1
 _new = tuple.__new__
 
 
@@ -34,8 +54,14 @@ class SequentialPosterior(Results):
     intercept first) or with `ridge`, centred on `prior_mean`; or state none, and it is learned. The noise is
     learned unless `noise_precision` is given. `half_life` is a number of rows, or a duration, in which case
     updates take times in seconds.
+
+    It can hold several independent regressions over the same columns, called groups. There is one to begin with.
     """
 
+    n_groups: int
+    _read_together: Indices
+
+    @names_unknown_arguments
     def __init__(
         self,
         n_features: int,
@@ -50,135 +76,357 @@ class SequentialPosterior(Results):
         half_life: HalfLife = None,
         n_targets: int = 1,
     ) -> None:
-        for name, value, least in ("n_features", n_features, not intercept), ("n_targets", n_targets, 1):
+        for name, value, least in ("n_features", n_features, 0), ("n_targets", n_targets, 1):
             if not isinstance(value, int | np.integer) or not least <= value <= _MOST_FEATURES:
-                raise UsageError(f"{name} must be an integer from {least:d} to {_MOST_FEATURES:,}, not {value!r}.")
+                raise UsageError(f"`{name}=` must be an integer from {least} to {_MOST_FEATURES:,}, not {value!r}.")
         prior = Prior(prior_mean, prior_precision, prior_cov, ridge, noise_precision, ard)
-        forgetting = Forgetting.parse(half_life)
-        penalty = prior.expand(Layout.plain(n_features, bool(intercept), int(n_targets)))
-        self.__setstate__(Live(penalty, forgetting))
+        layout, forgetting = Layout.numeric(n_features, bool(intercept), int(n_targets)), Forgetting.parse(half_life)
+        if n_features:  # otherwise its features are still to come
+            prior.require_fitting(layout)
+        store = SummaryStore.of(forgetting, Summary.empty(n_features + n_targets, 1, forgetting.views))
+        self.__setstate__((store, Solver.of(Penalty.of(prior, layout), 1), 1))
 
-    @classmethod
-    def of(cls, live: Live) -> SequentialPosterior:
-        posterior = cls.__new__(cls)
-        posterior.__setstate__(live)
-        return posterior
+    # Learning
 
-    def __getstate__(self) -> Live:
+    def update(
+        self, x: ArrayLike, y: ArrayLike, weight: float = 1.0, time: float | None = None, group: int = 0
+    ) -> None:
+        """Learn from one row `x` of shape (n_features,), by a rank-one Cholesky update in O(d^2)."""
         with self._lock:
-            return self._live.copy()
+            if self._read:
+                self._read.pop(group, None)
+                self._read.pop(_EVERY, None)
+            if self._simple and time is None and type(x) is np.ndarray and x.dtype is _FLOAT:
+                try:
+                    if row_learning.learn_row(*self._buffers, group, x, y, weight, math.nan) == DONE:  # type: ignore[arg-type]
+                        return
+                except (TypeError, OverflowError):
+                    pass
+            self._update_with_care(x, y, weight, time, group)
 
-    def __setstate__(self, live: Live) -> None:
-        self._live = live
-        self._lock = threading.Lock()
-        self._simple = live.penalty.layout.targets == 1 and not live.forgetting.timed
+    def _update_with_care(self, x: Any, y: Any, weight: Any, time: Any, group: int) -> None:
+        """Convert the row or name its fault, and do whatever the kernel asks for before it will take the row."""
+        self._require_times(time)
+        x, y = matrices.vector(x, "x", self.layout.features), matrices.vector(y, "y", self.layout.targets)
+        weight = matrices.number(weight, "weight")
+        time = math.nan if time is None else matrices.number(time, "time")
+        x = np.append(x, y[:-1]) if len(y) > 1 else x
+        learn = partial(row_learning.learn_row, *self._buffers, self._group(group), x, y[-1], weight, time)
+        while status := learn():
+            if status == REFUSED:
+                raise DataError(f"The weight must be 0 or more, not {weight:g}.")
+            if status == UNPREPARED:
+                self._solver.prepare(self._store, group)
+            elif status == FULL:
+                self._settle_rows(group)
+            elif status == WOKEN:
+                undo = self.undoing([group])
+                try:
+                    self._solver.wake(self._store, group, x, weight)
+                    learn()
+                    return
+                except BaseException:
+                    undo()
+                    raise
 
-    def __repr__(self) -> str:
-        return f"<SequentialPosterior of {self._live.penalty.layout.features} features, {self.n_rows:,} rows>"
+    def _settle_rows(self, group: int) -> None:
+        one, store = slice(group, group + 1), self._store
+        settlings = store.rows(one)[0] // store.recent_rows(group)
+        if store.forgetting or settlings % _SETTLINGS_BEFORE_REFRESHING == 0:
+            self._solver.refresh(group)
+        finish(store.__setitem__, one, store.after_settling(one))
 
-    def snapshot(self) -> Posterior:
+    def update_batch(
+        self, X: ArrayLike, y: ArrayLike, weights: ArrayLike | None = None, times: ArrayLike | None = None
+    ) -> None:
+        """Learn from `X` of shape (rows, n_features): the same update, blocked. Bad input changes nothing."""
+        self._require_times(times)
+        layout, forgetting = self.layout, self.forgetting
+        if weights is None and not forgetting and (few := matrices.few_rows(layout, X, y)):
+            with self._lock:
+                # For so few rows a summary of their own would cost most, unless it must give them an origin.
+                if self._store.recent_rows(0) >= len(few) / 4:
+                    self._staged(self._store.followed_by_rows(0, few.values), _FIRST)()
+                else:
+                    self.staged(summarise(few, forgetting), _FIRST)()
+        elif (summary := matrices.summarise_matrix(layout, forgetting, X, y, weights, times)).rows[FADED]:
+            with self._lock:
+                self.staged(summary[None], _FIRST)()
+
+    def staged(self, later: Summary, groups: Which) -> Callable[[], None]:
+        """Do the work of adding some groups' later rows, and return the function that makes it count.
+
+        That function is uninterruptible and may be repeated. Nothing else may change this posterior before it.
+        """
+        return self._staged(self._store.followed_by(groups, later), groups)
+
+    def _staged(self, recent: Summary, groups: Which) -> Callable[[], None]:
+        take_block = self._store.staged(groups, recent)
+
+        def commit() -> None:
+            self._read.clear()
+            take_block()
+            self._solver.release(groups)
+
+        return partial(finish, commit)
+
+    def merge(self, other: SequentialPosterior) -> None:
+        """Add the rows that `other` has seen. The settings must agree, and the prior counts once."""
+        if not isinstance(other, SequentialPosterior) or other is self:
+            raise UsageError("merge takes another SequentialPosterior.")
+        self.forgetting.require_mergeable()
+        for name, mine, theirs in [
+            ("features", self.layout.features, other.layout.features),
+            ("targets", self.layout.targets, other.layout.targets),
+            ("intercept", self.layout.intercept, other.layout.intercept),
+            ("prior", self.prior, other.prior),
+            ("half_life", self.forgetting, other.forgetting),
+            ("groups", self.n_groups, other.n_groups),
+        ]:
+            if mine != theirs:
+                raise UsageError(f"Cannot merge posteriors that differ in {name}: {mine} and {theirs}.")
+        if (summary := other.summary(every := slice(self.n_groups))).rows.any():
+            with self._lock:
+                self.staged(summary, every)()
+
+    @names_unknown_arguments
+    def tune(
+        self,
+        *,
+        prior_mean: Stated = None,
+        prior_precision: Stated = None,
+        prior_cov: Stated = None,
+        ridge: Stated = None,
+        noise_precision: Stated = None,
+        ard: bool = False,
+    ) -> None:
+        """Swap the prior for the one these arguments state, or with none for the automatic one."""
+        prior = Prior(prior_mean, prior_precision, prior_cov, ridge, noise_precision, ard)
+        prior.require_fitting(self.layout)
         with self._lock:
-            return self._live.snapshot()
+            finish(self._adopt, self._store, self._solver.under(Penalty.of(prior, self.layout)))
+
+    # Reading
+
+    @property
+    def layout(self) -> Layout:
+        return self._solver.penalty.layout
+
+    @property
+    def prior(self) -> Prior:
+        return self._solver.penalty.prior
+
+    @property
+    def forgetting(self) -> Forgetting:
+        return self._store.forgetting
 
     @property
     def n_rows(self) -> int:
-        """Rows of positive weight so far."""
+        """Rows of positive weight so far, in all groups."""
+        return self.rows_in(slice(None))
+
+    def rows_in(self, groups: Which) -> int:
         with self._lock:
-            return self._live.rows
+            return int(self._store.rows(groups).sum())
 
-    def update(self, x: Any, y: Any, weight: float = 1.0, time: float | None = None) -> None:
-        """Learn from one row `x` of shape (n_features,), by a rank-one Cholesky update in O(d^2)."""
-        if self._simple and time is None and type(x) is np.ndarray and x.dtype is _FLOAT:
-            try:
-                with self._lock:
-                    if self._live.update(x, y, weight, math.nan):
-                        return
-            except NOT_PLAIN:
-                pass
-        self._require_times(time)
-        layout = self._live.penalty.layout
-        x, y = self._row(x, "x", layout.features), self._row(y, "y", layout.targets)
-        weight = float(self._row(weight, "weight", 1)[0])
-        time = math.nan if time is None else float(self._row(time, "time", 1)[0])
+    @property
+    def column_means(self) -> Array:
+        """The weighted mean of each feature and then of each target, after forgetting."""
         with self._lock:
-            if not self._live.update(np.append(x, y[:-1]), y[-1], weight, time):
-                raise DataError(f"The weight must be 0 or more, not {weight:g}.")
+            return np.array(self._store.read(_FIRST).mean[0, FADED])
 
-    @staticmethod
-    def _row(values: Any, name: str, size: int) -> Array:
-        row = floats(values, name)
-        if row.size != size or row.ndim > 1:
-            raise DataError(f"{name} must hold {size} number{'s' * (size != 1)}, not an array of shape {row.shape}.")
-        if unusable(row) is not None:
-            raise DataError(f"{name} holds a value that is {UNUSABLE}. Correct the row or leave it out.")
-        return row.reshape(size)
-
-    def _require_times(self, times: Any) -> None:
-        if self._live.forgetting.timed != (times is not None):
-            raise UsageError("Give times, in seconds, exactly when half_life is a duration.")
-
-    def update_batch(self, X: Any, y: Any, weights: Any = None, times: Any = None) -> None:
-        """Learn from `X` of shape (rows, n_features): the same update, blocked. Bad input changes nothing."""
-        self._require_times(times)
-        live = self._live
-        if weights is None and not live.forgetting and (few := matrices.few_rows(live.penalty.layout, X, y)):
-            with self._lock:
-                self._live.absorb_few(few)
-            return
-        views = matrices.summarise_matrix(live.penalty.layout, live.forgetting, X, y, weights, times)
+    def summary(self, groups: Which, *, tied: bool = False) -> Summary:
+        """A copy of some groups' summaries: as they are stored, or `tied` into this posterior's columns."""
         with self._lock:
-            self._live.absorb(views)
+            return (self._store.read(groups) if tied else self._store.stored(groups)).copy()
 
-    def predict(self, x: Any) -> Prediction:
-        """The predictive distribution at one row, or at each row of a matrix."""
+    def posterior(self, group: int = 0) -> Posterior:
+        with self._lock:
+            if group not in self._read:
+                self._read[group] = self._solver.posterior(self._store, self._group(group))
+            return self._read[group]
+
+    def posteriors(self, groups: Indices) -> Posterior:
+        """For some ascending groups, as one stack."""
+        with self._lock:
+            if len(groups) == 1:
+                return self.posterior(int(groups[0]))
+            if _EVERY not in self._read or not np.array_equal(groups, self._read_together):
+                self._read.pop(_EVERY, None)
+                self._read_together, self._read[_EVERY] = groups, self._solver.posteriors(self._store, groups)
+            return self._read[_EVERY]
+
+    def predict(self, x: ArrayLike, unseen: Sequence[tuple[Any, ...]] = (), group: int = 0) -> Prediction:
+        """The predictive distribution at one row, or at each row of a matrix.
+
+        `unseen` holds the name and the value of each feature that has no coefficient yet, and so only its prior.
+        """
         if type(x) is not np.ndarray or (x.dtype is not _FLOAT and x.ndim < 2):
             x = floats(x, "x")
         if x.ndim > 1:
-            return matrices.predict_matrix(self.snapshot().require_determined(), x)
+            posterior = self.posterior(group).require_determined()
+            return matrices.predict_matrix(posterior, x, [Unseen(*column) for column in unseen])
         with self._lock:
-            moments = self._live.predict(x if x.ndim else x[None])
-        if moments[3] < 0:
-            self._row(x, "x", self._live.penalty.layout.features)  # raises, and names the fault
-        return _new(Prediction, moments)
+            if self._quick and x.ndim and not unseen:
+                moments = row_prediction.predict_quickly(self._cells, group, x)
+                if moments[3] >= 0:
+                    return _new(Prediction, moments)
+            columns = [Unseen(*column) for column in unseen]
+            each = self._solver.predict(self._store, self._group(group), x if x.ndim else x[None], columns)
+        if each[0][3] < 0:
+            matrices.vector(x, "x", self.layout.features)  # raises, and names the fault
+        if len(each) == 1:
+            return _new(Prediction, each[0])
+        mean, se, se_mean, dof = np.transpose(each)
+        return Prediction(mean, se, se_mean, float(dof[0]))
 
-    def sample(self, n: int = 1, seed: Seed = None, at: Any = None) -> Array:
+    def sample(self, n: int = 1, seed: Seed = None, at: ArrayLike | None = None) -> Array:
         """`n` draws of the coefficients, of shape (n, p).
 
         With `at`, Thompson draws of the mean at that row, (n,), or jointly at each row of a matrix, (n, rows).
         """
         if at is None:
             return super().sample(n, seed)
-        layout, at = self._live.penalty.layout, floats(at, "at")
-        rows = matrices.matrix(np.atleast_2d(at), "at", layout.features)
+        random, at = generator(n, seed), floats(at, "at")
+        rows = matrices.matrix(np.atleast_2d(at), "at", self.layout.features)
         matrices.require_usable(rows.T, "at")
-        draws = super().sample(n, seed).reshape(n, -1, layout.targets).transpose(2, 0, 1)
-        means = draws[:, :, :1] * layout.intercept + draws[:, :, layout.intercept :] @ rows.T
+        means = self.posterior().require_determined().draw_lines(rows, (), n, random)
         return np.asarray(by_target(means if at.ndim == 2 else means[:, :, 0]))
 
-    def merge(self, other: SequentialPosterior) -> None:
-        """Add the rows that `other` has seen. The settings must agree, and the prior counts once."""
-        if not isinstance(other, SequentialPosterior) or other is self:
-            raise UsageError("merge takes another SequentialPosterior.")
-        mine, theirs = self._live, other.__getstate__()
-        mine.forgetting.require_mergeable()
-        for name in ("layout.features", "layout.targets", "layout.intercept", "prior"):
-            a, b = (attrgetter(name)(live.penalty) for live in (mine, theirs))
-            if a != b:
-                raise UsageError(f"Cannot merge posteriors that differ in {name.split('.')[-1]}: {a} and {b}.")
-        if mine.forgetting != theirs.forgetting:
-            raise UsageError("Cannot merge posteriors that differ in half_life.")
-        with self._lock:
-            self._live.absorb(theirs.views())
+    def __repr__(self) -> str:
+        return f"<SequentialPosterior of {self.layout.features} features, {self.n_rows:,} rows>"
 
-    def tune(self, **prior: Stated) -> None:
-        """Swap the prior for the one these arguments state, or with none for the automatic one."""
-        penalty = Prior.of(prior).expand(self._live.penalty.layout)
+    # Growing
+
+    def with_features(self, names: Sequence[str]) -> SequentialPosterior:
+        """A copy with these features after the others. It is exact if they were 0 in every row so far."""
+        before = self.layout
+        layout = Layout.numeric([*before.names[1:], *names], before.intercept, before.targets)
+        positions = np.append(np.arange(before.features), layout.features + np.arange(before.targets))
+        return self.extended(layout, positions, np.arange(layout.features + layout.targets), hold=False)
+
+    def extended(self, layout: Layout, positions: Indices, ties: Indices, *, hold: bool) -> SequentialPosterior:
+        """A copy over new columns, among which the stored ones lie at `positions`. See `SummaryStore` for `ties`.
+
+        Rows go on under the present tuning, and so ask to `hold` it. New levels then cost O(d^2).
+        """
         with self._lock:
-            self._live = self._live.under(penalty)
+            store, solver = self._store, self._solver
+            for group in range(self.n_groups if hold else 0):
+                solver.hold(store, group)
+            places = _new_places(store.ties, ties[positions])
+            only_levels = (layout.families == NUMERIC).sum() == (self.layout.families == NUMERIC).sum()
+            features = places[: self.layout.features] if places is not None and only_levels else None
+            solver = solver.extended(Penalty.of(self.prior, layout), features, store)
+            return self._of(store.extended(positions, ties), solver, self.n_groups)
+
+    def under(self, prior: Prior, layout: Layout) -> SequentialPosterior:
+        """A copy under another prior."""
+        store, solver, groups = self.__getstate__()
+        return self._of(store, solver.under(Penalty.of(prior, layout)), groups)
+
+    def add_groups(self, count: int) -> range:
+        """The numbers of so many new groups."""
+        with self._lock:
+            if (total := self.n_groups + count) > len(self._store):
+                room = total + self.n_groups // 2
+                finish(self._adopt, self._store.padded(room), self._solver.padded(room))
+            self.n_groups = total
+            return range(total - count, total)
+
+    def clear(self, group: int) -> None:
+        """Forget one group's rows."""
+        empty = SummaryStore.of(self.forgetting, Summary.empty(len(self._store.ties), 1, self.forgetting.views))
+        with self._lock:
+            finish(self._put, np.array([group]), empty, Solver.of(self._solver.penalty, 1))
+
+    def undoing(self, groups: Sequence[int]) -> Callable[[], None]:
+        """A function that puts these groups back as they are now."""
+        with self._lock:
+            chosen = np.array(groups, np.intp)
+            return partial(finish, self._put, chosen, self._store[chosen], self._solver[chosen])
+
+    def _put(self, groups: Indices, store: SummaryStore, solver: Solver) -> None:
+        self._read.clear()
+        self._store[groups], self._solver[groups] = store, solver
+
+    # Copying and storing
+
+    @classmethod
+    def over(
+        cls, layout: Layout, prior: Prior, forgetting: Forgetting, summary: Summary, ties: Indices | None = None
+    ) -> SequentialPosterior:
+        """For columns that may hold levels, starting from a summary of shape (groups, views), which it takes over."""
+        store = SummaryStore.of(forgetting, summary, ties)
+        return cls._of(store, Solver.of(Penalty.of(prior, layout), len(store)), len(store))
+
+    def to_state(self) -> dict[str, Any]:
+        """What has been learned, as plain values and arrays that later updates leave alone."""
+        with self._lock:
+            return {"groups": self.n_groups, "store": self._store.to_state(), "solver": self._solver.to_state()}
+
+    @classmethod
+    def from_state(
+        cls, state: dict[str, Any], layout: Layout, prior: Prior, forgetting: Forgetting, ties: Indices
+    ) -> SequentialPosterior:
+        store = SummaryStore.from_state(state["store"], forgetting, ties)
+        if not 0 <= state["groups"] <= len(store):
+            raise ValueError("there are more groups than summaries")
+        return cls._of(store, Solver.from_state(state["solver"], Penalty.of(prior, layout), store), state["groups"])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint atomically. `streamblr.load` reads it."""
-        seam.save(self, path)
+        from streamblr import checkpoint
+
+        def contents() -> checkpoint.Checkpoint:
+            with self._lock:
+                return checkpoint.of_arrays(self.posterior(), self.forgetting, self.to_state())
+
+        checkpoint.save(path, contents)
+
+    @classmethod
+    def _of(cls, store: SummaryStore, solver: Solver, groups: int) -> SequentialPosterior:
+        posterior = cls.__new__(cls)
+        posterior.__setstate__((store, solver, groups))
+        return posterior
+
+    def __getstate__(self) -> tuple[SummaryStore, Solver, int]:
+        with self._lock:
+            every = np.arange(len(self._store))
+            return self._store[every], self._solver[every], self.n_groups
+
+    def __setstate__(self, state: tuple[SummaryStore, Solver, int]) -> None:
+        store, solver, self.n_groups = state
+        if not store.blocks.flags.writeable:  # joblib can load arrays as read-only maps of a file
+            store, solver = store[np.arange(len(store))], solver[np.arange(len(store))]
+        self._lock = fork_safe_lock()
+        self._adopt(store, solver)
+
+    def _adopt(self, store: SummaryStore, solver: Solver) -> None:
+        self._store, self._solver = store, solver
+        self._read: dict[int, Posterior] = {}  # by group, until it changes
+        self._read_together = np.empty(0, np.intp)
+        # What the kernels take is gathered once, because an event has only microseconds.
+        self._buffers = (*store.buffers(), *solver.buffers())
+        self._cells = solver.buffers()[0]
+        self._simple = self.layout.targets == 1 and not store.forgetting.timed
+        self._quick = self.layout.targets == 1 and not store.forgetting
+
+    def _group(self, group: int) -> int:
+        if not (isinstance(group, int | np.integer) and 0 <= group < self.n_groups):
+            raise UsageError(f"`group=` must be an integer from 0 to {self.n_groups - 1}, not {group!r}.")
+        return group
+
+    def _require_times(self, times: object) -> None:
+        if self._store.forgetting.timed != (times is not None):
+            raise UsageError("Give times, in seconds, exactly when `half_life=` is a duration.")
+
+
+def _new_places(before: Indices, after: Indices) -> Indices | None:
+    """Where each column goes, from the stored columns' ties. None unless they stay whole, apart and in order."""
+    places = np.empty(before.max() + 1, np.intp)
+    places[before] = after
+    return places if np.array_equal(places[before], after) and (np.diff(places) > 0).all() else None
 
 
 def warm_up() -> None:

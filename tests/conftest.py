@@ -11,7 +11,10 @@ settings.load_profile("quick")
 
 @pytest.fixture(scope="session", autouse=True)
 def _one_blas_thread():
-    """The oracles' BLAS threads would spin against the other test processes."""
+    """The oracles' BLAS threads would spin against the other test processes.
+
+    It also hides what we do to the host's limit, so tests/runtime checks that in processes of its own.
+    """
     with threadpool_limits(1, "blas"):
         yield
 

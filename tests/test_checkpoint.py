@@ -108,8 +108,8 @@ def test_a_damaged_checkpoint_is_never_a_fresh_start(path, content):
 
 def test_a_newer_format_is_refused_by_name(path):
     fitted(houses(), "price").save(path)
-    pq.write_table(pq.read_table(path).replace_schema_metadata({"streamblr.format": "2"}), path)
-    with pytest.raises(CheckpointError, match=r"m\.blr has checkpoint format version 2.*Upgrade"):
+    pq.write_table(pq.read_table(path).replace_schema_metadata({"streamblr.format": "3"}), path)
+    with pytest.raises(CheckpointError, match=r"m\.blr has checkpoint format version 3.*Upgrade"):
         streamblr.load(path)
 
 

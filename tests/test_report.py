@@ -17,9 +17,12 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from streamblr import Model, StreamblrError, UsageError, fit
+from streamblr.checks import diagnostics
+from streamblr.io.scan import Scan
 from streamblr.ledger.entries import Entry
-from streamblr.report import diagnostics, write
-from streamblr.report.effects import Effects
+from streamblr.plots.effects import Effects
+from streamblr.report import write
+from streamblr.results.predictor import Predictor
 
 AWKWARD = ["<script>alert(1)</script>", "$a_{$ & $x^$", "東京", "Ελλάδα", '"><img src=x>', "</svg>"]
 
@@ -79,7 +82,9 @@ def test_effects_and_correlations_match_least_squares(frame):
     assert_allclose([rows[name] for name in model.names[1:]], expected, rtol=1e-8)
     cov = contrasts @ ols.cov_params().to_numpy() @ contrasts.T
     sd = np.sqrt(cov.diagonal())
-    assert_allclose(Effects(model, 0.95).regression("", 0).correlations, cov / np.outer(sd, sd), atol=1e-9)
+    assert_allclose(
+        Effects(model.snapshot(summaries=True), 0.95).regression("", 0).correlations, cov / np.outer(sd, sd), atol=1e-9
+    )
 
 
 def test_slopes_by_level_are_per_sd_of_the_column(frame):
@@ -123,7 +128,7 @@ def test_diagnostics_over_many_chunks_match_statsmodels(frame, monkeypatch):
     monkeypatch.setattr(diagnostics, "SAMPLED", 100)
     model, ols = fitted(frame[:12], "y", ["a", "b"], ridge=0), smf.ols("y ~ a + b", frame[:12]).fit()
     parts = [pa.table(frame[start : start + 70]) for start in range(0, 300, 70)]
-    found = diagnostics.diagnose(model.predictor(), parts, {}, 2)
+    found = diagnostics.diagnose(Predictor(model.snapshot()), Scan(parts, {}, 2))
     expected = ols.get_prediction(frame)
     error = frame.y.to_numpy() - expected.predicted_mean
     t = error / expected.se_obs

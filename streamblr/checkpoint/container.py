@@ -4,22 +4,70 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from streamblr.checkpoint.manifest import Packer, Unpacker
 from streamblr.design import buffers
 from streamblr.errors import CheckpointError
 from streamblr.io.parquet import CHECKPOINT_KEY
-from streamblr.model import Model
-from streamblr.tables.flat import flat_columns
+from streamblr.ledger.entries import JournalPosition
 
-VERSION = 1
+VERSION = 2
 MARK = b"streamblr-sha256:"
 _BLANK = b"0" * 64
+_ARRAY = "$array"
+_WAY_OUT = "Restore it from a copy, or fit again with `restart=True`."
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What is saved."""
+
+    state: dict[str, Any]  # what learning resumes from
+    table: dict[str, pa.Array]  # the coefficients, for any reader of Parquet
+    journal: JournalPosition | None = None
+
+
+def _packed(state: dict[str, Any]) -> bytes:
+    """The state as compressed JSON, followed by the arrays that it points at."""
+    arrays: list[Any] = []
+    count = 0
+
+    def point_at(array: Any) -> dict[str, Any]:
+        nonlocal count
+        kind = "<f8" if array.dtype.kind == "f" else "<i8"
+        arrays.append(np.ascontiguousarray(array, kind).ravel().data)
+        count += array.size
+        return {_ARRAY: [kind, count - array.size, *array.shape]}
+
+    text = zlib.compress(json.dumps(state, default=point_at).encode(), 1)
+    text += bytes(-len(text) % 8)
+    return b"".join([len(text).to_bytes(8, "little"), text, *arrays])
+
+
+def _unpacked(blob: memoryview, version: int) -> dict[str, Any]:
+    length = int.from_bytes(blob[:8], "little")
+    text, values = zlib.decompress(blob[8 : 8 + length]), np.frombuffer(blob, "<f8", offset=8 + length)
+    if version == 1:
+        from streamblr.checkpoint.migrations import Version1
+
+        return Version1(values).migrated(json.loads(text))
+
+    def follow(found: dict[str, Any]) -> Any:
+        if not isinstance(found.get(_ARRAY), list):
+            return found
+        kind, start, *shape = found[_ARRAY]
+        return values[start : start + math.prod(shape)].view({"<f8": "<f8", "<i8": "<i8"}[kind]).reshape(shape)
+
+    return dict(json.loads(text, object_hook=follow))
 
 
 def _digest(data: memoryview, at: int) -> bytes:
@@ -37,14 +85,8 @@ def _digest_place(data: memoryview) -> int | None:
     return None if found < 0 else start + found + len(MARK)
 
 
-def encode(model: Model, *, unnamed: bool = False) -> memoryview:
-    """`unnamed` marks a model that stands for a SequentialPosterior."""
-    settings, state, ledger, table = model.frozen()
-    packer = Packer()
-    manifest = zlib.compress(json.dumps(packer.model(settings, state, ledger) | {"unnamed": unnamed}).encode(), 1)
-    manifest += bytes(-len(manifest) % 8)
-    blob = b"".join([len(manifest).to_bytes(8, "little"), manifest, *(values.data for values in packer.values)])
-    columns = flat_columns(table.design, table.fits, with_cov=True)
+def encode(checkpoint: Checkpoint) -> memoryview:
+    blob, columns = _packed(checkpoint.state | {"journal": checkpoint.journal}), dict(checkpoint.table)
     if not (rows := len(columns["name"])):  # a model with no group yet still needs a row for its state
         columns, rows = {name: pa.nulls(1, column.type) for name, column in columns.items()}, 1
     cuts = np.arange(rows + 1, dtype=np.int64) * len(blob) // rows
@@ -62,36 +104,25 @@ def encode(model: Model, *, unnamed: bool = False) -> memoryview:
     return data
 
 
-def _refuse_newer(buffer: pa.Buffer, name: str) -> None:
-    """Checked before the digest, which a later format may define otherwise."""
+def _version(buffer: pa.Buffer, name: str) -> int:
+    """Read before the digest, which a later format may define otherwise."""
     try:
         version = int(pq.read_metadata(pa.BufferReader(buffer)).metadata[CHECKPOINT_KEY])
     except Exception:  # damage shows as almost any type, and the digest reports it
-        return
+        return VERSION
     if version > VERSION:
         raise CheckpointError(
             f"{name} has checkpoint format version {version}, and this streamblr reads up to version "
             f"{VERSION}. Upgrade streamblr."
         )
+    return version
 
 
-def decode(buffer: pa.Buffer, name: str) -> tuple[Model, bool]:
-    """The model, and whether it stands for a SequentialPosterior."""
-    _refuse_newer(buffer, name)
-    data = memoryview(buffer).cast("B")
-    way_out = "Restore it from a copy, or fit again with `restart=True`."
-    if (at := _digest_place(data)) is None:
-        raise CheckpointError(f"{name} is not a streamblr checkpoint, or is damaged or cut short. {way_out}")
-    if data[at : at + len(_BLANK)] != _digest(data, at):
-        raise CheckpointError(f"{name} is damaged: its checksum does not match. {way_out}")
+@contextmanager
+def interpreting(name: str) -> Iterator[None]:
+    """A checksum does not say who wrote a file, so a state that makes no sense still gets one clear message."""
     try:
-        column = pq.ParquetFile(pa.BufferReader(buffer)).read(["state"], use_threads=False).column(0)
-        column = buffers.whole(column.cast(pa.large_binary()))
-        blob = memoryview(column.buffers()[2])[: np.frombuffer(column.buffers()[1], np.int64)[len(column)]]
-        length = int.from_bytes(blob[:8], "little")
-        manifest = json.loads(zlib.decompress(blob[8 : 8 + length]))
-        values = np.frombuffer(blob, "<f8", offset=8 + length)
-        return Model.of(*Unpacker(values).model(manifest)), bool(manifest["unnamed"])
+        yield
     except (
         ArithmeticError,
         AttributeError,
@@ -101,4 +132,19 @@ def decode(buffer: pa.Buffer, name: str) -> tuple[Model, bool]:
         zlib.error,
         pa.ArrowException,
     ) as error:
-        raise CheckpointError(f"{name} holds a state that cannot be used ({error!s:.200}). {way_out}") from None
+        raise CheckpointError(f"{name} holds a state that cannot be used ({error!s:.200}). {_WAY_OUT}") from None
+
+
+def decode(buffer: pa.Buffer, name: str) -> tuple[dict[str, Any], JournalPosition | None]:
+    """The state, in the present format, and its place in a server's journal."""
+    version, data = _version(buffer, name), memoryview(buffer).cast("B")
+    if (at := _digest_place(data)) is None:
+        raise CheckpointError(f"{name} is not a streamblr checkpoint, or is damaged or cut short. {_WAY_OUT}")
+    if data[at : at + len(_BLANK)] != _digest(data, at):
+        raise CheckpointError(f"{name} is damaged: its checksum does not match. {_WAY_OUT}")
+    with interpreting(name):
+        column = pq.ParquetFile(pa.BufferReader(buffer)).read(["state"], use_threads=False).column(0)
+        column = buffers.whole(column.cast(pa.large_binary()))
+        blob = memoryview(column.buffers()[2])[: np.frombuffer(column.buffers()[1], np.int64)[len(column)]]
+        state = _unpacked(blob, version)
+        return state, (journal := state.pop("journal")) and JournalPosition(*journal)

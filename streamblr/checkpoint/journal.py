@@ -6,7 +6,6 @@ every moment that record is either in the journal or the last one trimmed. Anyth
 
 from __future__ import annotations
 
-import json
 import os
 import secrets
 import shutil
@@ -19,8 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from streamblr.errors import CheckpointError, StreamblrError
-from streamblr.model import Model
+from streamblr.errors import CheckpointError
 
 VERSION = 1
 KEY_SECONDS = 24 * 3600
@@ -57,14 +55,6 @@ class Contents:
 
     def continues(self, journal: str, last: int) -> bool:
         return journal == self.id and (last == self.folded or last in self.records)
-
-    def replay(self, model: Model, last: int, path: str) -> None:
-        for number, rows in self.records.items():
-            try:
-                if number > last:
-                    model.update_many(json.loads(rows))
-            except (StreamblrError, TypeError, ValueError) as error:
-                raise CheckpointError(f"{path} is damaged ({error!s:.200}). Restore it from a copy.") from None
 
 
 @contextmanager

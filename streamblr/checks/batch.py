@@ -51,26 +51,26 @@ class Batch:
         self.rows, self._now = self.rows + len(values), float(now)
         self._count = float(old * self._count + np.sum(keep))
 
-    def solve(self, posterior: Posterior, target: int) -> Solution:
-        """Under the prior that `posterior` reports for one target."""
+    def solve(self, posterior: Posterior, member: int) -> Solution:
+        """Under the prior that `posterior` reports for one regression of its stack."""
         penalty, layout = posterior.penalty, posterior.penalty.layout
-        p = 1 + layout.features
+        p, target, shown = 1 + layout.features, member % layout.targets, posterior.shown[member]
         data = self._r + np.outer(self._r[:, 0], np.append(0.0, self._origin))
-        root = posterior.tuning.scales[target][:, None] * (
+        root = posterior.tuning.scales[member][:, None] * (
             np.diag(penalty.root) if penalty.root.ndim == 1 else penalty.root
         )
-        a = np.vstack([data[:, :p], root])[:, layout.shown]
+        a = np.vstack([data[:, :p], root])[:, shown]
         b = np.concatenate([data[:, p + target], root @ penalty.means[target]])
         basis = np.eye(a.shape[1])
-        if len(penalty.constraints):  # only the levels are mixed, so that other columns keep their own scales
-            constraints = np.pad(penalty.constraints, [(0, 0), (1, 0)])[:, layout.shown]
+        if penalty.constrained:  # only the levels are mixed, so that other columns keep their own scales
+            constraints = np.pad(penalty.constraints[member % len(penalty.constraints)], [(0, 0), (1, 0)])[:, shown]
             bound = constraints.any(axis=0)
             basis = np.hstack([basis[:, ~bound], basis[:, bound] @ scipy.linalg.null_space(constraints[:, bound])])
         r = _triangle(np.column_stack([a @ basis, b]))
         inverse = scipy.linalg.solve_triangular(r[:-1, :-1], np.eye(len(r) - 1))
-        sigma = posterior.tuning.noise_sd[target]
+        sigma = posterior.tuning.noise_sd[member]
         if np.isnan(sigma):
-            dof = self._count - penalty.free
+            dof = self._count - penalty.free[member % len(penalty.free)]
             sigma = abs(r[-1, -1]) / np.sqrt(dof) if dof > 0 else np.inf
         mean = basis @ scipy.linalg.solve_triangular(r[:-1, :-1], r[:-1, -1])
         spread = np.linalg.norm(basis @ inverse, axis=1)

@@ -9,7 +9,8 @@ import numpy as np
 from streamblr.design.chunks import Chunk, encode
 from streamblr.inference.prediction import Prediction
 from streamblr.linalg.arrays import Array, Indices
-from streamblr.tables.fits import Predictor
+from streamblr.results.predictor import Predictor
+from streamblr.results.unseen import UnseenLevels
 
 
 class Residuals(NamedTuple):
@@ -20,13 +21,14 @@ class Residuals(NamedTuple):
     prediction: Prediction  # `se` allows for each row's weight
     skipped: int  # for a missing value
     unscored: int  # because the model had no finite interval for them
+    unseen: UnseenLevels
 
 
 def residuals(predictor: Predictor, chunk: Chunk) -> Residuals:
     encoded = encode(predictor.design, chunk)
     block = encoded.block
     y = block.values[-len(predictor.design.targets) :].copy()
-    mean, se, se_mean, dof = predictor(encoded)
+    (mean, se, se_mean, dof), unseen = predictor(encoded)
     if block.weights is not None:
         with np.errstate(invalid="ignore"):
             se = np.sqrt(se_mean**2 + (se**2 - se_mean**2) / block.weights)
@@ -34,4 +36,4 @@ def residuals(predictor: Predictor, chunk: Chunk) -> Residuals:
     if not (scored := np.isfinite(se).all(axis=0)).all():
         rows = rows[scored]
         y, mean, se, se_mean, dof = (values[:, scored] for values in (y, mean, se, se_mean, dof))
-    return Residuals(rows, y, Prediction(mean, se, se_mean, dof), encoded.skipped, len(block) - len(rows))
+    return Residuals(rows, y, Prediction(mean, se, se_mean, dof), encoded.skipped, len(block) - len(rows), unseen)

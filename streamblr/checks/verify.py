@@ -4,31 +4,40 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 import numpy as np
 
 from streamblr.checks.batch import Batch
-from streamblr.design.chunks import Chunk, encode
+from streamblr.design.chunks import Chunk, Encoded, encode
 from streamblr.design.labels import printable
-from streamblr.errors import UsageError
-from streamblr.io import scan
+from streamblr.design.settings import MissingWords
+from streamblr.errors import UsageError, names_unknown_arguments
 from streamblr.io.files import File
 from streamblr.io.opening import text_options
-from streamblr.io.sources import Input, discover
+from streamblr.io.scan import Scan
+from streamblr.io.sources import Input, Sources, discover
 from streamblr.io.tail import Tail
 from streamblr.ledger import fingerprint
 from streamblr.ledger.entries import Ledger
-from streamblr.model import Model
-from streamblr.runtime.threads import serial_blas
+from streamblr.linalg.arrays import Indices
+from streamblr.results.snapshot import Fit, Snapshot
+from streamblr.runtime.blas import serial_blas
 from streamblr.summaries.blocks import members_of
-from streamblr.tables.state import State
 
 # Rounding errors' worth of difference that two sound routes may show.
 _TOLERANCE = 1000 * np.finfo(float).eps
 _SLICE_CELLS = 1 << 17
 _PROBLEMS_SHOWN = 20
+
+
+class Verifiable(Protocol):
+    """A Model."""
+
+    ledger: Ledger
+
+    def snapshot(self, *, missing_values: MissingWords = None) -> Snapshot: ...
 
 
 @dataclass
@@ -89,38 +98,46 @@ def _counted(ledger: Ledger, sources: list[Input], verdict: Verdict) -> list[tup
 class _Batches:
     """The batch solution for each group, over the levels that the model has for it."""
 
-    def __init__(self, state: State) -> None:
-        self._state, self.by_key = state, dict[str, Batch]()
-        self.strangers: Counter[str] = Counter()
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self.by_place: dict[tuple[int, int], Batch] = {}
+        self.unknown_keys: set[str] = set()
+        self.unknown_levels: Counter[str] = Counter()
 
     def add(self, chunk: Chunk) -> int:
-        design = self._state.design
-        encoded = encode(design, chunk)
+        encoded = encode(self._snapshot.design, chunk)
         block = encoded.block
         groups = [np.arange(len(block))] if encoded.groups is None else members_of(encoded.groups, len(encoded.keys))
         for key, rows in zip(encoded.keys, groups, strict=False):
-            levels = self._state.member(key).levels if design.sparse else []
-            spans, width = design.spans(levels), design.features(levels) + len(design.targets)
-            batch = self.by_key.get(key) or self.by_key.setdefault(key, Batch(width, design.settings.forgetting))
-            dense = [i for term, span in zip(design.terms, spans, strict=True) if not term.categorical for i in span]
-            dense += range(design.features(levels), width)
-            sparse = [span for term, span in zip(design.terms, spans, strict=True) if term.categorical]
-            places = [dict(zip(*pair, strict=True)) for pair in zip(levels, sparse, strict=True)]
-            columns = [
-                np.array([place.get(level, -1) for level in own])
-                for place, own in zip(places, encoded.levels, strict=True)
-            ]
-            step = max(_SLICE_CELLS // width, 8 * width)
-            for some in (rows[start : start + step] for start in range(0, len(rows), step)):
-                values = np.zeros((len(some), width + 1))  # the last column takes levels that the model lacks
-                values[:, dense] = block.values[1:, some].T
-                for term, indicators, column in zip(design.sparse, block.sparse, columns, strict=True):
-                    at = column[indicators.codes[some]]
-                    values[np.arange(len(some)), at] = 1.0 if indicators.values is None else indicators.values[some]
-                    self.strangers[term.name] += int((at < 0).sum())
-                weights = np.ones(len(some)) if block.weights is None else block.weights[some]
-                batch.add(values[:, :-1], weights, None if block.times is None else block.times[some])
+            if (place := self._snapshot.place(key))[0] < 0:
+                self.unknown_keys.add(key)
+            else:
+                self._add_rows(place, encoded, rows)
         return len(block)
+
+    def _add_rows(self, place: tuple[int, int], encoded: Encoded, rows: Indices) -> None:
+        fit, design, block = self._snapshot.fits[place[0]], self._snapshot.design, encoded.block
+        features, shown = fit.features, fit.posterior.shown[fit.members(place[1]).start, 1:]
+        width = features.count + len(design.targets)
+        if place not in self.by_place:
+            self.by_place[place] = Batch(width, design.settings.forgetting)
+        spans = zip(design.terms, design.spans(features.levels), strict=True)
+        dense = [*(i for term, span in spans if not term.categorical for i in span), *range(features.count, width)]
+        columns = []  # for each term and level of the chunk, with -1 for a level that the group lacks
+        for i, own in enumerate(encoded.levels):
+            codes, start = [features.code(i, level) for level in own], features.starts[i]
+            columns.append(np.array([start + code if code >= 0 and shown[start + code] else -1 for code in codes]))
+        step = max(_SLICE_CELLS // width, 8 * width)
+        for some in (rows[start : start + step] for start in range(0, len(rows), step)):
+            values = np.zeros((len(some), width + 1))  # the last column takes the levels that are lacking
+            values[:, dense] = block.values[1:, some].T
+            for term, indicators, column in zip(design.sparse, block.sparse, columns, strict=True):
+                at = column[indicators.codes[some]]
+                values[np.arange(len(some)), at] = 1.0 if indicators.values is None else indicators.values[some]
+                self.unknown_levels[term.name] += int(np.count_nonzero(values[:, -1]))
+                values[:, -1] = 0.0
+            weights = np.ones(len(some)) if block.weights is None else block.weights[some]
+            self.by_place[place].add(values[:, :-1], weights, None if block.times is None else block.times[some])
 
 
 def _digits(error: Any, scale: Any) -> float:
@@ -129,22 +146,20 @@ def _digits(error: Any, scale: Any) -> float:
     return max(0.0, -math.log10(worst)) if worst < 1 else 0.0
 
 
-def _compare(state: State, key: str, batch: Batch, verdict: Verdict) -> None:
-    posterior = state.member(key).live.snapshot()
-    if state.design.settings.by is None:
-        posterior.require_determined()
-    if not posterior.determined.all() or not posterior.joint.rows[0]:
+def _compare(fit: Fit, group: int, batch: Batch, verdict: Verdict) -> None:
+    posterior, members = fit.posterior, fit.members(group)
+    if not posterior.determined[members].all() or not posterior.rows[members.start]:
         return
-    shown = posterior.penalty.layout.shown
-    for target in range(len(state.design.targets)):
+    shown = posterior.shown[members.start]
+    for member in range(members.start, members.stop):
         try:
-            expected = batch.solve(posterior, target)
+            expected = batch.solve(posterior, member)
         except np.linalg.LinAlgError:
             verdict.agrees, verdict.mean_digits, verdict.se_digits = False, 0.0, 0.0
             return
-        se, finite = posterior.se[target, shown], np.isfinite(expected.se)
+        se, finite = posterior.se[member, shown], np.isfinite(expected.se)
         mean_error, se_error = (
-            np.abs(posterior.mean[target, shown] - expected.mean),
+            np.abs(posterior.mean[member, shown] - expected.mean),
             np.abs(se[finite] - expected.se[finite]),
         )
         # A coefficient that is zero within its error has no digits of its own to get right.
@@ -156,34 +171,43 @@ def _compare(state: State, key: str, batch: Batch, verdict: Verdict) -> None:
             verdict.agrees &= not (se_error > _TOLERANCE * expected.se_slack * expected.se[finite]).any()
 
 
-@serial_blas
-def verify(model: Model, sources: Any, **text: Any) -> Verdict:
-    """Read the sources again, in flat memory. `text` takes the options of `fit` for text files."""
-    _, state, ledger = model.__getstate__()
-    if state is None or not state.rows:
+@names_unknown_arguments
+def verify(
+    model: Verifiable,
+    sources: Sources,
+    *,
+    encoding: str | None = None,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    date_format: str | None = None,
+    missing_values: MissingWords = None,
+) -> Verdict:
+    """Read the sources again, in flat memory. The keyword arguments are those of `fit`."""
+    snapshot, ledger = model.snapshot(missing_values=missing_values), model.ledger
+    if not snapshot.rows:
         raise UsageError("The model has no rows yet, so there is nothing to verify. Fit it first.")
-    design, options = state.design, text_options(ledger.options, text, state.design.settings.missing_values)
-    verdict, batches = Verdict(model_rows=state.rows), _Batches(state)
-    for source, number in _counted(ledger, discover(sources, known=ledger.paths).sources, verdict):
+    text = {"encoding": encoding, "delimiter": delimiter, "decimal": decimal, "date_format": date_format}
+    options = text_options(ledger.options, text, snapshot.design.settings.missing_values)
+    return _verify(snapshot.require_determined(), ledger, Scan(discover(sources, known=ledger.paths).sources, options))
+
+
+@serial_blas
+def _verify(snapshot: Snapshot, ledger: Ledger, scan: Scan) -> Verdict:
+    design, verdict, batches = snapshot.design, Verdict(model_rows=snapshot.rows), _Batches(snapshot)
+    for source, number in _counted(ledger, scan.inputs, verdict):
         entry = None if number is None else ledger.entries[number]
         held_back = entry is not None and entry.tail in (Tail.CUT, Tail.WAITING)
-        units = (
-            unit
-            for unit in scan.units([source], design.columns, design.chunk_rows, options)
-            if not held_back or unit.tail is Tail.NONE
-        )
-        rows = sum(batches.add(chunk) for unit in units for chunk in unit.chunks())
+        units = replace(scan, inputs=[source]).units(design.columns, design.chunk_rows)
+        counted = (unit for unit in units if not held_back or unit.tail is Tail.NONE)
+        rows = sum(batches.add(chunk) for unit in counted for chunk in unit.chunks())
         verdict.rows, verdict.files = verdict.rows + rows, verdict.files + 1
         if entry is not None and rows != entry.rows:
             verdict.problems.append(f"{entry.path} has {rows:,} usable rows, and the ledger says {entry.rows:,}")
-    if verdict.rows != state.rows and not verdict.problems:
+    if verdict.rows != snapshot.rows and not verdict.problems:
         verdict.problems.append("rows that came from events, pipes or tables in memory must be among the sources too")
-    verdict.problems += [
-        f"{count:,} rows have a level of {name!r} that the model lacks" for name, count in (+batches.strangers).items()
-    ]
-    for key, batch in batches.by_key.items():
-        if key in state:
-            _compare(state, key, batch, verdict)
-        else:
-            verdict.problems.append(f"the model has no group {key!r}")
+    for name, count in (+batches.unknown_levels).items():
+        verdict.problems.append(f"{count:,} rows have a level of {name!r} that the model lacks")
+    verdict.problems += [f"the model has no group {key!r}" for key in sorted(batches.unknown_keys)]
+    for (fit, group), batch in batches.by_place.items():
+        _compare(snapshot.fits[fit], group, batch, verdict)
     return verdict

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any
 
 from streamblr.errors import DataError
 
@@ -33,6 +34,14 @@ class Unfit(ValueError):
 
     def of(self, column: str, source: str) -> DataError:
         return DataError(f"{source}: column {column!r} {self}")
+
+
+def columns_to_state(columns: dict[str, Column]) -> dict[str, Any]:
+    return {name: vars(column) for name, column in columns.items()}
+
+
+def columns_from_state(state: dict[str, Any]) -> dict[str, Column]:
+    return {name: Column(Kind(column["kind"]), column["width"], column["zone"]) for name, column in state.items()}
 
 
 def folded(name: str) -> str:

@@ -4,7 +4,8 @@ import math
 import re
 from collections.abc import Callable, Iterable
 from decimal import Decimal
-from functools import cached_property
+
+from streamblr.runtime.lazy import cached_property
 
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 _SPACES = " '\u2019\u00a0\u2009\u202f"

@@ -14,7 +14,7 @@ from streamblr.design.formula import FactorText, TermText, parse
 from streamblr.design.missing import MissingValues
 from streamblr.errors import UsageError
 from streamblr.inference.priors import Prior
-from streamblr.summaries.forgetting import Forgetting
+from streamblr.summaries.forgetting import Forgetting, HalfLife
 
 MAX_COEFFICIENTS = 4_096
 MAX_GROUPS = 100_000
@@ -24,11 +24,20 @@ _CHANGEABLE = (*_LIMITS, "missing_values")
 _PRIOR = tuple(field.name for field in fields(Prior))
 
 
+Names = str | Iterable[str] | None
+MissingWords = str | float | Iterable[str | float] | None
+
+
+def as_tuples(value: Any) -> Any:
+    """JSON has only lists."""
+    return tuple(map(as_tuples, value)) if isinstance(value, list) else value
+
+
 def flag(option: str) -> str:
     return f"`{option}=`"
 
 
-def _names(option: str, value: str | Iterable[str] | None) -> tuple[str, ...]:
+def _names(option: str, value: Names) -> tuple[str, ...]:
     names = () if value is None else tuple(value) if isinstance(value, Iterable) else (value,)
     names = (value,) if isinstance(value, str) else names
     if not all(isinstance(name, str) and name for name in names):
@@ -38,7 +47,7 @@ def _names(option: str, value: str | Iterable[str] | None) -> tuple[str, ...]:
     return names
 
 
-def missing_words(given: str | float | Iterable[str | float] | None) -> tuple[str, ...] | None:
+def missing_words(given: MissingWords) -> tuple[str, ...] | None:
     """The argument `missing_values` as text. In a single string, a word that holds a comma goes in double quotes."""
     if given is None:
         return None
@@ -77,19 +86,19 @@ class Settings:
     @classmethod
     def of(
         cls,
-        target: Any = None,
-        features: Any = None,
+        target: Names = None,
+        features: Names = None,
         *,
         formula: str | None = None,
-        categorical: Any = None,
+        categorical: Names = None,
         weight: str | None = None,
         by: str | None = None,
         time: str | None = None,
         intercept: bool = True,
-        half_life: Any = None,
+        half_life: HalfLife = None,
         max_coefficients: int = MAX_COEFFICIENTS,
         max_groups: int = MAX_GROUPS,
-        missing_values: str | float | Iterable[str | float] | None = None,
+        missing_values: MissingWords = None,
         **prior: Any,
     ) -> Settings:
         terms: tuple[TermText, ...] | None
@@ -117,11 +126,20 @@ class Settings:
             time=time,
             intercept=bool(intercept),
             forgetting=forgetting,
-            prior=Prior.of(prior),
+            prior=Prior(**prior),
             max_coefficients=max_coefficients,
             max_groups=max_groups,
             missing_values=missing_words(missing_values),
         )
+
+    def to_state(self) -> dict[str, Any]:
+        return vars(self) | {"forgetting": vars(self.forgetting), "prior": self.prior.arguments()}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Settings:
+        values = {name: as_tuples(value) for name, value in state.items()}
+        values.update(forgetting=Forgetting(**state["forgetting"]), prior=Prior(**state["prior"]))
+        return cls(**values)
 
     def __post_init__(self) -> None:
         if self.forgetting.timed != (self.time is not None):
@@ -163,12 +181,12 @@ class Settings:
     def confirmed(self, given: Mapping[str, Any], where: str, categories: Iterable[str]) -> Settings:
         """These settings with any new limits or missing values, if no other option in `given` contradicts them."""
         stored = self.options()
-        prior = {name: value for name, value in given.items() if name in _PRIOR or name not in stored}
+        prior = {name: value for name, value in given.items() if name in _PRIOR}
         for option, value in given.items():
             if option in _CHANGEABLE:
                 continue
             if option in prior:
-                same = getattr(Prior.of(prior), option) == stored[option]
+                same = getattr(Prior(**prior), option) == stored[option]
             elif option == "formula" and self.formula is not None:
                 same = value == self.formula or parse(value)[:2] == (self.targets, self.terms)
             elif option == "half_life":

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -15,10 +13,9 @@ from streamblr.design.labels import by_value
 from streamblr.design.settings import Settings
 from streamblr.design.times import takes_naive_times
 from streamblr.errors import DataError, UsageError
-from streamblr.inference.layout import INTERCEPT, NUMERIC, Layout
-from streamblr.inference.penalty import Penalty
 from streamblr.linalg.arrays import Indices
 from streamblr.linalg.thresholds import block_rows
+from streamblr.runtime.lazy import cached_property
 
 # One label for each of a term's categorical factors.
 Level = tuple[str, ...]
@@ -200,47 +197,3 @@ class Design:
             else:
                 positions += span
         return np.array([*positions, *range(self.features(levels), self.features(levels) + targets)], np.intp)
-
-    def _contrasts(self, levels: Levels) -> list[tuple[Indices, Indices]]:
-        """A categorical term's columns add up to those of each simpler term with the same numeric part."""
-        each = iter(levels)
-        blocks: list[tuple[set[str], list[str], list[Level], range]] = []
-        if self.settings.intercept:
-            blocks.append((set(), [], [()], range(-1, 0)))
-        for term, span in zip(self.terms, self.spans(levels), strict=True):
-            names = [factor.name for factor in term.categorical]
-            blocks.append(({factor.name for factor in term.numeric}, names, next(each) if names else [()], span))
-        blocks.sort(key=lambda block: len(block[1]))
-        contrasts = []
-        for i, (numeric, names, own, span) in enumerate(blocks):
-            for other_numeric, other_names, _, other in blocks[:i] if names else []:
-                if other_numeric == numeric:
-                    margins = defaultdict(list)
-                    for level, feature in zip(own, span, strict=True):
-                        margins[tuple(v for n, v in zip(names, level, strict=True) if n in other_names)].append(feature)
-                    contrasts += [(1 + np.array(margin), 1 + np.array(other, np.intp)) for margin in margins.values()]
-        return contrasts
-
-    def layout(self, levels: Levels) -> Layout:
-        names, terms, families = [INTERCEPT], [INTERCEPT], []
-        each = enumerate(levels, 1)
-        for term in self.terms:
-            family, own = next(each) if term.categorical else (NUMERIC, [])
-            if term.categorical:
-                added = [term.level_name(level) for level in own]
-            else:
-                added = [f"{term.name}[{i}]" for i in range(term.width)] or [term.name]
-            names += added
-            terms += [term.name] * len(added)
-            families += [family] * len(added)
-        categorical = tuple(term.name for term in self.sparse)
-        contrasts = () if self.settings.prior.automatic else tuple(self._contrasts(levels))
-        kinds = np.array(families, np.intp)
-        return Layout(self.settings.intercept, len(self.targets), names, terms, kinds, categorical, contrasts)
-
-    def penalty(self, levels: Levels) -> Penalty:
-        return self.settings.prior.expand(self.layout(levels)) if any(levels) else self._bare_penalty
-
-    @cached_property
-    def _bare_penalty(self) -> Penalty:
-        return self.settings.prior.expand(self.layout(self.no_levels()))

@@ -16,7 +16,7 @@ from streamblr.inference.penalty import Penalty, Tuning
 from streamblr.linalg import triangles
 from streamblr.linalg.arrays import Array, Indices
 from streamblr.linalg.block_update import block_update
-from streamblr.summaries.dense import Summary
+from streamblr.summaries.summary import Summary
 
 # Strengths are in rows' worth. The floor, per row, keeps a perfect fit clear of rounding error.
 _FLOOR = 1e-20
@@ -119,16 +119,16 @@ def _strengths(penalty: Penalty, data: Summary, lifetime: Summary) -> Tuning:
     in_term = (layout.families[:, None] == np.arange(1, 1 + len(layout.categorical))).astype(float)
     rows, dof = np.maximum(data.count, 1.0)[:, None], data.count - penalty.free
 
-    factor = data.factor
+    factor = data.factor.triangle
     if not layout.intercept:
-        factor = block_update(factor, data.triangle()[:, :1, 1:])
+        factor = block_update(factor, data.factor.uncentred()[:, :1, 1:])
 
     # One row's worth of precision for each column. A constant column counts as if one row differed by one.
     seen = np.maximum(lifetime.rows, 1.0)[:, None]
     spread = lifetime.squares(centred=layout.intercept)[:, :-1]
     raw = lifetime.squares(centred=False)[:, :-1] if layout.categorical else spread
     # A term's columns add up to the ones or, for a slope by level, to the numeric column that sets its scale.
-    term_spread = ((lifetime.factor[:, :, :-1] @ in_term) ** 2).sum(axis=1)
+    term_spread = ((lifetime.factor.triangle[:, :, :-1] @ in_term) ** 2).sum(axis=1)
     sloped = term_spread > 1e-22 * (raw @ in_term)
     level_units = np.where(sloped, term_spread, np.where(raw @ in_term > 0, raw @ in_term, 1.0)) / seen
     units = np.where(numeric, np.where(spread > 0, spread, 1.0) / seen, level_units @ in_term.T)
@@ -168,15 +168,17 @@ def _strengths(penalty: Penalty, data: Summary, lifetime: Summary) -> Tuning:
         start = np.where(sloped.any(axis=1)[:, None] | (np.arange(len(sizes)) < split), low, high)
         strengths = np.exp(_maximise(objective, start, low, high)[0])
     scales = np.hstack([np.ones((count, 1)), np.sqrt(units * (strengths @ sets.T))])
-    return Tuning(noise_sd, scales, np.sqrt(level_units * strengths[:, split:]))
+    # A numeric column takes its scale from its values, so one that has had none has no effect.
+    new_scales = np.hstack([np.full((count, 1), np.inf), np.sqrt(level_units * strengths[:, split:])])
+    return Tuning(noise_sd, scales, new_scales)
 
 
 def _noise_sd(penalty: Penalty, data: Summary) -> Array:
     """The noise that maximises the evidence under a prior in absolute units. It is 1 until rows bear on it."""
     layout, count = penalty.layout, len(data.rows)
-    factor, root = data.triangle(), penalty.root
-    if len(penalty.constraints):
-        factor = block_update(factor, np.pad(penalty.constraint_rows(data), [(0, 0), (0, 0), (1, 1)]))
+    factor, root = data.factor.uncentred(), penalty.root
+    if penalty.constrained or penalty.unknowable.any():
+        factor = block_update(factor, np.pad(penalty.identifying_rows(data.factor), [(0, 0), (0, 0), (1, 1)]))
     if not layout.intercept:
         factor, root = (
             block_update(factor[:, 1:, 1:], factor[:, :1, 1:]),
@@ -218,4 +220,4 @@ def tune(penalty: Penalty, data: Summary, lifetime: Summary) -> Tuning:
         return _strengths(penalty, data, lifetime)
     noise_sd = _noise_sd(penalty, data) if prior.tuned else penalty.tiled(penalty.noise_sd, count)
     scale = noise_sd[:, None] if prior.absolute else np.ones((count, 1))
-    return Tuning(noise_sd, scale * np.ones(len(penalty.root)), scale * np.ones(len(penalty.layout.categorical)))
+    return Tuning(noise_sd, scale * np.ones(len(penalty.root)), scale * np.ones(1 + len(penalty.layout.categorical)))

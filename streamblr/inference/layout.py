@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,26 +15,27 @@ NUMERIC = 0
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """Coefficient 0 is always the intercept here. A model without one has it pinned at zero, and hides it.
-
-    `names` and `terms` give each coefficient's own name and its term's. `families` has an entry for each
-    feature: NUMERIC, or 1 + the index of its term in `categorical`. Each of `contrasts` is a set of
-    coefficients whose columns add up to a combination of a second set's, so that under a flat prior the
-    first can be made to sum to zero.
-    """
+    """Coefficient 0 is always the intercept here. A model without one has it pinned at zero, and hides it."""
 
     intercept: bool
     targets: int
-    names: list[str]
-    terms: list[str]
-    families: Indices
+    names: list[str]  # of each coefficient
+    terms: list[str]  # the name of each coefficient's term
+    families: Indices  # for each feature: NUMERIC, or 1 + the index of its term in `categorical`
     categorical: tuple[str, ...] = ()
+    # Pairs of sets of coefficients. The first set's columns add up to a combination of the second's, so under a
+    # flat prior the first can be made to sum to zero.
     contrasts: tuple[tuple[Indices, Indices], ...] = ()
+    # Whether each regression has only those of the levels that its own rows have used.
+    grouped: bool = False
+    # What is left of a coefficient's name without the differences of spelling.
+    identity: Callable[[str], str] = str
 
     @classmethod
-    def plain(cls, features: int, intercept: bool, targets: int) -> Layout:
-        names = [INTERCEPT, *(f"x{i}" for i in range(features))]
-        return cls(intercept, targets, names, names, np.full(features, NUMERIC))
+    def numeric(cls, features: int | Sequence[str], intercept: bool, targets: int) -> Layout:
+        """For features with these names, or for so many, called x0, x1 and so on."""
+        names = [INTERCEPT, *(features if isinstance(features, Sequence) else (f"x{i}" for i in range(features)))]
+        return cls(intercept, targets, names, names, np.full(len(names) - 1, NUMERIC))
 
     @property
     def features(self) -> int:

@@ -1,30 +1,45 @@
-"""A prior laid over particular columns, as made-up rows to fold into a summary."""
+"""A prior laid over particular columns, as made-up rows to fold into a summary's factor."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamblr.inference.layout import Layout
+from streamblr.inference.layout import NUMERIC, Layout
+from streamblr.inference.priors import Prior
 from streamblr.linalg import triangles
-from streamblr.linalg.arrays import Array, Mask
+from streamblr.linalg.arrays import Array, Mask, times
 from streamblr.linalg.block_update import block_update
-from streamblr.summaries.dense import Summary
-
-if TYPE_CHECKING:
-    from streamblr.inference.priors import Prior
+from streamblr.linalg.cholesky import Cholesky
+from streamblr.runtime.lazy import cached_property
 
 
-@dataclass(frozen=True, eq=False)
-class Tuning:
+class Tuning(NamedTuple):
     """What turns a `Penalty` into a prior relative to the noise, for a stack of b regressions."""
 
     noise_sd: Array  # (b,), NaN where the noise is integrated out
     scales: Array  # (b, 1 + features): multiplies each coefficient's root
-    level_scales: Array  # (b, categorical terms): the same for a level not yet seen
+    family_scales: Array  # (b, 1 + categorical terms): the same for a new coefficient of each family
+
+    @classmethod
+    def blank(cls, layout: Layout, *shape: int) -> Tuning:
+        sizes = (), (1 + layout.features,), (1 + len(layout.categorical),)
+        return cls(*(np.zeros((*shape, *size)) for size in sizes))
+
+    def each(self, change: Callable[[Array], Array]) -> Tuning:
+        return Tuning(*map(change, self))
+
+
+class Unseen(NamedTuple):
+    """A column that has no coefficient yet, such as a new level's, and its value at one row or at several."""
+
+    name: str
+    value: Any
+    term: str = ""
+    family: int = NUMERIC
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +51,19 @@ class Penalty:
     means: Array  # (targets, 1 + features)
     root: Array  # a diagonal (1 + features,), or an upper triangle
     noise_sd: Array  # (targets,), NaN unless stated
+    absent: Mask  # (b or 1, features): the levels that each regression of a stack has never had
+
+    @classmethod
+    def of(cls, prior: Prior, layout: Layout) -> Penalty:
+        """The prior for these columns, before any tuning."""
+        return cls(prior, layout, *prior.arrays(layout), np.zeros((1, layout.features), bool))
+
+    def for_columns(self, used: Mask) -> Penalty:
+        """For a stack of groups, given the (groups, features or more) columns that each has used."""
+        if not (self.layout.grouped and self.layout.categorical):
+            return self
+        absent = ~used[:, : self.layout.features] & (self.layout.families != NUMERIC)
+        return replace(self, absent=np.repeat(absent, self.layout.targets, axis=0)) if absent.any() else self
 
     @cached_property
     def pivots(self) -> Array:
@@ -49,47 +77,62 @@ class Penalty:
         return flat
 
     @cached_property
+    def unknowable(self) -> Mask:
+        """(b or 1, features): levels with neither a prior nor a row. A pivot of 1 keeps each out of the way."""
+        return self.absent & self.flat[1:]
+
+    @cached_property
     def constraints(self) -> Array:
-        """(c, features): orthonormal combinations of flat level effects that are held at zero."""
+        """(b or 1, c, features): orthonormal combinations of flat level effects that are held at zero.
+
+        A regression that lacks some levels may need fewer than c, and then has rows of zeros.
+        """
         sets = [own for own, other in self.layout.contrasts if self.flat[own].all() and self.flat[other].all()]
         sums = np.zeros((len(sets), self.layout.features))
         if not sets:
-            return sums
+            return sums[None]
         for row, own in zip(sums, sets, strict=True):
             row[own - 1] = 1.0
-        _, sizes, directions = np.linalg.svd(sums, full_matrices=False)
-        directions = directions[sizes > 1e-8]
-        return np.asarray(np.where(np.abs(directions) > 1e-13, directions, 0.0))
+        _, sizes, directions = np.linalg.svd(sums * ~self.absent[:, None], full_matrices=False)
+        directions = np.where((np.abs(directions) > 1e-13) & (sizes > 1e-8)[:, :, None], directions, 0.0)
+        return np.asarray(directions[:, (sizes > 1e-8).any(axis=0)])
+
+    @property
+    def constrained(self) -> bool:
+        return bool(self.constraints.shape[1])
 
     @cached_property
-    def free(self) -> int:
-        """The degrees of freedom that the flat coefficients use."""
-        return int(self.flat.sum()) - len(self.constraints)
-
-    def constraint_rows(self, data: Summary) -> Array:
-        """(b, c, features): the constraints at about the size of their columns.
-
-        They act only where the data say nothing, so any positive size gives the same results.
-        """
-        squares = data.squares(centred=False)[:, :-1] @ (self.constraints**2).T
-        rows: Array = np.sqrt(np.where(squares > 0, squares, 1.0))[:, :, None] * self.constraints
-        return rows
+    def free(self) -> Array:
+        """(b or 1,): the degrees of freedom that the flat coefficients use."""
+        constraints = self.constraints.any(axis=2).sum(axis=1)
+        return np.asarray(self.flat.sum() - self.unknowable.sum(axis=1) - constraints, float)
 
     def tiled(self, values: Array, count: int) -> Array:
         """One of `values` for each target, repeated for a stack of `count` regressions."""
         return values[np.arange(count) % self.layout.targets]
 
-    def as_rows(self, tuning: Tuning, data: Summary | None) -> Summary:
-        """The prior as a summary of made-up rows. Merged with `data`, it gives the posterior.
+    def identifying_rows(self, data: Cholesky) -> Array:
+        """(b, m, features): rows that settle what neither the data nor a flat prior can, the constraints first.
 
-        The constraints take their size from `data`, and are left out without it.
+        They act only where the data say nothing, so any positive size gives the same results. The constraints
+        get about the size of their columns.
+        """
+        squares = np.einsum("...j,...cj->...c", data.squares(centred=False)[:, :-1], self.constraints**2)
+        rows = np.sqrt(np.where(squares > 0, squares, 1.0))[:, :, None] * self.constraints
+        if not self.unknowable.any():
+            return np.asarray(rows)
+        return np.concatenate([rows, self.unknowable[:, :, None] * np.eye(self.layout.features)], axis=1)
+
+    def factor(self, tuning: Tuning, data: Cholesky | None) -> Cholesky:
+        """The factor of the prior's made-up rows. Merged with `data`, it gives the posterior's.
+
+        The identifying rows take their size from `data`, and are left out without it.
         """
         count, size = tuning.scales.shape
         means = self.tiled(self.means, count)
-        prior = Summary.empty(size, count)
-        prior.count[...] = -self.free
+        prior = Cholesky.zeros(size, count)
         prior.weight[...] = (self.pivots[0] * tuning.scales[:, 0]) ** 2 if self.layout.intercept else np.inf
-        slopes = prior.factor[:, :-1, :-1]
+        slopes = prior.triangle[:, :-1, :-1]
         if self.root.ndim == 1:
             triangles.diagonal(slopes)[...] = self.root[1:] * tuning.scales[:, 1:]
         else:
@@ -97,10 +140,21 @@ class Penalty:
         if self.root.ndim == 2 and self.pivots[0]:
             prior.mean[:, :-1] = self.root[0, 1:] / self.pivots[0]
         if means.any():
-            prior.factor[:, :-1, -1] = np.einsum("bij,bj->bi", slopes, means[:, 1:])
+            prior.triangle[:, :-1, -1] = np.einsum("bij,bj->bi", slopes, means[:, 1:])
             if self.pivots[0]:
                 prior.mean[:, -1] = means[:, 0] + np.einsum("bj,bj->b", prior.mean[:, :-1], means[:, 1:])
-        if data is not None and len(self.constraints):
-            rows = np.pad(self.constraint_rows(data), [(0, 0), (0, 0), (0, 1)])
-            prior.factor[...] = block_update(prior.factor, rows)
+        if data is not None and (self.constrained or self.unknowable.any()):
+            rows = np.pad(self.identifying_rows(data), [(0, 0), (0, 0), (0, 1)])
+            prior.triangle[...] = block_update(prior.triangle, rows)
         return prior
+
+    def effect_of(self, unseen: Unseen, tuning: Tuning, member: Any) -> tuple[Array, Array]:
+        """What a column without a coefficient adds to the line, from its prior alone: a mean, and an SD.
+
+        The SD is relative to the noise, has the sign of the column's value, and is infinite under a flat prior.
+        `member` picks from the stack.
+        """
+        mean, root = self.prior.of_new(unseen.name, unseen.term, self.layout)
+        with np.errstate(divide="ignore"):
+            sd = 1.0 / (root * tuning.family_scales[member, unseen.family])
+        return mean * unseen.value, times(np.asarray(sd), np.asarray(unseen.value))

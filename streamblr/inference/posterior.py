@@ -6,31 +6,22 @@ With R that factor for [1, X, y] and sigma the noise, Sigma_N = sigma^2 (R_xx' R
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
 
 from streamblr.errors import UndeterminedError
-from streamblr.inference import evidence
-from streamblr.inference.penalty import Penalty, Tuning
+from streamblr.inference.penalty import Penalty, Tuning, Unseen
 from streamblr.linalg import triangles
-from streamblr.linalg.arrays import Array, Indices, Mask
-from streamblr.runtime.threads import serial_blas
+from streamblr.linalg.arrays import Array, Indices, Mask, times
+from streamblr.linalg.cholesky import Cholesky
+from streamblr.runtime.blas import serial_blas
+from streamblr.runtime.lazy import cached_property
 from streamblr.summaries.blocks import Block
-from streamblr.summaries.dense import LOG_WEIGHT, Summary
-from streamblr.summaries.forgetting import FADED, LIFETIME
 
 _PANEL = 48
-
-
-def times(a: Array, b: Array) -> Array:
-    """a * b, where zero times infinity is zero."""
-    if np.isfinite(a).all() and np.isfinite(b).all():
-        return a * b
-    with np.errstate(invalid="ignore"):
-        return np.where((a == 0) | (b == 0), 0.0, a * b)
 
 
 def _triangular_product(matrix: Array, dense: Array) -> Array:
@@ -42,24 +33,28 @@ def _triangular_product(matrix: Array, dense: Array) -> Array:
     return product
 
 
+def _nothing_to_draw_from(name: str) -> UndeterminedError:
+    return UndeterminedError(f"No row has had {name!r}, and a flat prior gives nothing to draw from.")
+
+
 @dataclass(frozen=True, eq=False)
 class Posterior:
     """Results have the stack as their first axis, and include the intercept's place."""
 
     penalty: Penalty
     tuning: Tuning
-    joint: Summary
+    factor: Cholesky  # of the data and the prior together
+    rows: Array
+    count: Array  # the rows, after forgetting
+    log_weight: Array
     checked: bool = False  # already known to be determined
 
-    @classmethod
-    @serial_blas
-    def fit(cls, penalty: Penalty, views: Summary, tuning: Tuning | None = None) -> Posterior:
-        """From summaries of shape (groups, views). Each group's targets are neighbours in the stack."""
-        data = views[:, FADED].per_target(penalty.layout.targets)
-        if tuning is None:
-            lifetime = views[:, LIFETIME].per_target(penalty.layout.targets) if views.shape[1] > 1 else data
-            tuning = evidence.tune(penalty, data, lifetime)
-        return cls(penalty, tuning, data.merged(penalty.as_rows(tuning, data)))
+    @cached_property
+    def shown(self) -> Mask:
+        """(b, 1 + features): the coefficients that each regression has."""
+        shown = np.empty((len(self.rows), 1 + self.penalty.layout.features), bool)
+        shown[:, 0], shown[:, 1:] = self.penalty.layout.intercept, ~self.penalty.absent
+        return shown
 
     @property
     def gaussian(self) -> bool:
@@ -68,12 +63,12 @@ class Posterior:
     @cached_property
     def dof(self) -> Array:
         """Student's degrees of freedom: the rows, less the flat coefficients. Infinite when Gaussian."""
-        return np.full(self.joint.shape, np.inf) if self.gaussian else np.maximum(self.joint.count, 0.0)
+        return np.full(self.factor.shape, np.inf) if self.gaussian else np.maximum(self.count - self.penalty.free, 0.0)
 
     @property
     def _misfit(self) -> Array:
         """The least value of |y - Xw|^2 plus the penalty."""
-        return self.joint.factor[:, -1, -1] ** 2
+        return self.factor.triangle[:, -1, -1] ** 2
 
     @cached_property
     def noise_sd(self) -> Array:
@@ -86,13 +81,13 @@ class Posterior:
     @cached_property
     @serial_blas
     def _inverse(self) -> Array:
-        return triangles.invert(self.joint.factor[:, :-1, :-1])
+        return triangles.invert(self.factor.triangle[:, :-1, :-1])
 
     @cached_property
     def _rounding(self) -> Array:
         """(b, features): the rounding error that each flat column may carry, from its values and the updates."""
-        spread = np.sqrt(self.joint.squares(centred=True)[:, :-1])
-        size = np.sqrt(self.joint.weight)[:, None] * np.abs(self.joint.mean[:, :-1]) if self.penalty.flat[0] else 0
+        spread = np.sqrt(self.factor.squares(centred=True)[:, :-1])
+        size = np.sqrt(self.factor.weight)[:, None] * np.abs(self.factor.mean[:, :-1]) if self.penalty.flat[0] else 0
         return np.asarray(self.penalty.flat[1:] * (2e-13 * spread + 4e-16 * size))
 
     @cached_property
@@ -100,25 +95,24 @@ class Posterior:
         """(b, features): whether a column lies within rounding error of a combination of earlier ones."""
         with np.errstate(all="ignore"):
             noise = np.linalg.norm(self._rounding[:, :, None] * self._inverse, axis=1)
-        return np.asarray(~(noise < 1) | (triangles.diagonal(self.joint.factor)[:, :-1] == 0))
+        return np.asarray(~(noise < 1) | (triangles.diagonal(self.factor.triangle)[:, :-1] == 0))
 
     @cached_property
     def determined(self) -> Mask:
         """False where flat coefficients have collinear columns, so that the other results mean nothing."""
         if self.checked or not self.penalty.flat[1:].any():
-            return np.ones(self.joint.shape, bool)
+            return np.ones(self.factor.shape, bool)
         return np.asarray(~self._dependent.any(axis=1))
 
-    def require_determined(self) -> Posterior:
-        if self.determined.all():
+    def require_determined(self, member: int | None = None) -> Posterior:
+        """For the whole stack, or one of its members."""
+        if self.determined[b := int(self.determined.argmin()) if member is None else member]:
             return self
-        b = int(self.determined.argmin())
-        rows, factor, layout = int(self.joint.rows[b]), self.joint.factor[b], self.penalty.layout
+        rows, factor, layout = int(self.rows[b]), self.factor.triangle[b], self.penalty.layout
         way_out = "or use the default prior or a positive ridge. The rows read so far are kept."
-        if rows < self.penalty.free:
+        if rows < (free := int(np.broadcast_to(self.penalty.free, self.rows.shape)[b])):
             raise UndeterminedError(
-                f"{rows:,} rows cannot determine {self.penalty.free:,} coefficients under a flat prior. "
-                f"Add rows, {way_out}"
+                f"{rows:,} rows cannot determine {free:,} coefficients under a flat prior. Add rows, {way_out}"
             )
         j = int(self._dependent[b].argmax())
         norms = np.linalg.norm(factor[:, : j + 1], axis=0)
@@ -132,33 +126,41 @@ class Posterior:
 
     def _coefficients(self, slopes: Array, level: Array) -> Array:
         """(b, 1 + features, m) from m sets of slopes and the line's level at the mean of the features."""
-        intercept = level - np.einsum("bj,bjm->bm", self.joint.mean[:, :-1], slopes)
+        intercept = level - np.einsum("bj,bjm->bm", self.factor.mean[:, :-1], slopes)
         return np.concatenate([intercept[:, None], slopes], axis=1)
 
     @cached_property
     @serial_blas
     def mean(self) -> Array:
         """mu_N, which is also the MAP estimate."""
-        factor = self.joint.factor
+        factor = self.factor.triangle
         slopes = triangles.solve(factor[:, :-1, :-1], factor[:, :-1, -1:])
-        return self._coefficients(slopes, self.joint.mean[:, -1:])[:, :, 0]
+        return self._coefficients(slopes, self.factor.mean[:, -1:])[:, :, 0]
+
+    @cached_property
+    def _constraint_covariance(self) -> tuple[Array, Array]:
+        """C R^-1 for the constraints C, and its product with its transpose, with 1 for each constraint not in use."""
+        across = self.penalty.constraints @ self._inverse
+        covariance = across @ across.transpose(0, 2, 1)
+        triangles.diagonal(covariance)[...] += ~self.penalty.constraints.any(axis=2)
+        return across, covariance
 
     def _constrained(self, slopes: Array) -> Array:
         """Deviations of the slopes, (b, features, m), given that the constraints hold exactly."""
-        constraints = self.penalty.constraints
-        if not len(constraints):
+        if not self.penalty.constrained:
             return slopes
-        across = constraints @ self._inverse
-        pull = np.linalg.solve(across @ across.transpose(0, 2, 1), constraints @ slopes)
+        across, covariance = self._constraint_covariance
+        pull = np.linalg.solve(covariance, self.penalty.constraints @ slopes)
         return np.asarray(slopes - self._inverse @ (across.transpose(0, 2, 1) @ pull))
 
     @cached_property
     def level_variance(self) -> Array:
         """The variance of the line at the mean of the features, relative to the noise."""
         with np.errstate(divide="ignore"):
-            return 1.0 / self.joint.weight
+            return 1.0 / self.factor.weight
 
     @cached_property
+    @serial_blas
     def slope_root(self) -> Array:
         """(b, 1 + features, features): a root of the covariance that the slopes cause."""
         return self._coefficients(self._constrained(self._inverse), np.zeros(1))
@@ -178,19 +180,19 @@ class Posterior:
         return times(self.noise_sd[:, None], np.sqrt(variance))
 
     @cached_property
+    @serial_blas
     def log_evidence(self) -> Array:
         """log p(y), with density 1 for a flat coefficient and, where it is integrated out, for log sigma^2."""
-        penalty, dof = self.penalty, self.joint.count
+        penalty, dof = self.penalty, self.count - self.penalty.free
         proper = penalty.pivots > 0
         with np.errstate(all="ignore"):
             value = np.log(penalty.pivots[proper] * self.tuning.scales[:, proper]).sum(axis=1)
-            value -= np.log(triangles.diagonal(self.joint.factor)[:, :-1]).sum(axis=1)
-            value += self.joint.cells[:, LOG_WEIGHT] / 2
+            value -= np.log(triangles.diagonal(self.factor.triangle)[:, :-1]).sum(axis=1)
+            value += self.log_weight / 2
             if penalty.layout.intercept:
-                value -= np.log(self.joint.weight) / 2
-            if len(penalty.constraints):  # the size of the constraint rows is arbitrary, and must not count
-                across = penalty.constraints @ self._inverse
-                value -= np.linalg.slogdet(across @ across.transpose(0, 2, 1))[1] / 2
+                value -= np.log(self.factor.weight) / 2
+            if penalty.constrained:  # the size of the constraint rows is arbitrary, and must not count
+                value -= np.linalg.slogdet(self._constraint_covariance[1])[1] / 2
             if self.gaussian:
                 variance = self.noise_sd**2
                 value -= (dof * np.log(2 * np.pi * variance) + self._misfit / variance) / 2
@@ -210,7 +212,7 @@ class Posterior:
         if not np.isfinite(self.noise_sd + self.level_variance).all():
             raise UndeterminedError(
                 "There are too few rows to draw from: this prior learns its scale from the data. "
-                "Add rows, or state prior_precision and noise_precision."
+                "Add rows, or state `prior_precision=` and `noise_precision=`."
             )
         if self.gaussian:
             return self.noise_sd[:, None] * np.ones(count)
@@ -220,17 +222,33 @@ class Posterior:
     @serial_blas
     def draw(self, noise: Array, random: np.random.Generator) -> Array:
         """(b, 1 + features, count) coefficient draws, one for each draw of the `noise`."""
-        normal = random.standard_normal((len(noise), self.joint.width, noise.shape[1])) * noise[:, None]
-        slopes = self._constrained(triangles.solve(self.joint.factor[:, :-1, :-1], normal[:, 1:]))
+        normal = random.standard_normal((len(noise), self.factor.width, noise.shape[1])) * noise[:, None]
+        slopes = self._constrained(triangles.solve(self.factor.triangle[:, :-1, :-1], normal[:, 1:]))
         level = normal[:, 0] * np.sqrt(self.level_variance)[:, None]
         return self.mean[:, :, None] + self._coefficients(slopes, level)
 
+    @serial_blas
+    def draw_lines(self, rows: Array, unseen: Sequence[Unseen], count: int, random: np.random.Generator) -> Array:
+        """(b, count, rows): Thompson draws of the mean, jointly at (rows, features) and at any `unseen` columns."""
+        if (lacking := np.flatnonzero(self.penalty.unknowable[0] & rows.any(axis=0))).size:
+            raise _nothing_to_draw_from(self.penalty.layout.names[1 + lacking[0]])
+        noise = self.draw_noise(count, random)
+        coefficients = self.draw(noise, random).transpose(0, 2, 1)
+        lines = coefficients[:, :, :1] + coefficients[:, :, 1:] @ rows.T
+        for column in unseen:
+            shift, sd = self.penalty.effect_of(column, self.tuning, np.arange(len(noise))[:, None])
+            if not np.isfinite(sd).all():
+                raise _nothing_to_draw_from(column.name)
+            lines += shift + sd[:, None] * (noise * random.standard_normal(noise.shape))[:, :, None]
+        return np.asarray(lines)
+
+    @serial_blas
     def line(self, block: Block, member: int | Indices) -> tuple[Array, Array]:
         """The line's mean at each row of features, and its variance relative to the noise.
 
         `member` picks one regression of the stack, or one for each row. The block's values are overwritten.
         """
-        centre, inverse, slopes = self.joint.centre[:, :, :-1], self._inverse, self.mean[:, 1:]
+        centre, inverse, slopes = self.factor.centre[:, :, :-1], self._inverse, self.mean[:, 1:]
         if not isinstance(member, int):
             centred = block.columns().T - centre[member, 0] - centre[member, 1]
             whitened = np.einsum("ni,nij->nj", centred, inverse[member]).T
@@ -249,7 +267,13 @@ class Posterior:
                 matrix = matrix[term.size :]
             whitened, fitted = product[:-1], product[-1]
         variance = np.einsum("jn,jn->n", whitened, whitened) + self.level_variance[member]
-        return fitted + self.joint.mean[member, -1], variance
+        return fitted + self.factor.mean[member, -1], variance
+
+    def add_unseen(self, mean: Array, variance: Array, rows: Indices, column: Unseen, member: int | Indices) -> None:
+        """Add to some `rows` of what `line` gave the effect of a column that has no coefficient."""
+        shift, sd = self.penalty.effect_of(column, self.tuning, member if isinstance(member, int) else member[rows])
+        mean[rows] += shift
+        variance[rows] += sd**2
 
     def errors(self, variance: Array, member: int | Indices) -> tuple[Array, Array]:
         """The standard errors of a new observation and of the line, from the line's relative `variance`."""

@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from streamblr.errors import DataError, UsageError
 from streamblr.inference.layout import INTERCEPT, Layout
-from streamblr.inference.penalty import Penalty
 from streamblr.linalg import triangles
 from streamblr.linalg.arrays import LARGEST, Array, floats
 
 # A number, a vector, a matrix, or numbers by coefficient or column name with EVERY_OTHER as the default.
-Stated = Any
+Stated = ArrayLike | Mapping[str, float] | None
 EVERY_OTHER = "*"
 _FLAT = {"prior_mean": 0.0, "prior_precision": 0.0, "prior_cov": np.inf, "ridge": 0.0}
 
 
-def _plain(name: str, value: Stated) -> Stated:
+def _plain(name: str, value: Stated) -> Any:
     """`value` as floats, lists and dicts, which compare and serialise simply."""
     if isinstance(value, Mapping) and name in _FLAT:
         named = {str(key): _plain(name, item) for key, item in value.items()}
         if not all(isinstance(item, float) for item in named.values()):
-            raise UsageError(f"{name} takes one number for each name.")
+            raise UsageError(f"`{name}=` takes one number for each name.")
         return named
     try:
         array = floats(value, name)
@@ -33,7 +33,7 @@ def _plain(name: str, value: Stated) -> Stated:
         raise UsageError(str(error)) from None
     matrix = name in ("prior_precision", "prior_cov") and array.ndim == 2
     if array.ndim > 1 and not matrix and (name, array.ndim) != ("prior_mean", 2):
-        raise UsageError(f"{name} cannot have the shape {array.shape}.")
+        raise UsageError(f"`{name}=` cannot have the shape {array.shape}.")
     if matrix or name == "prior_mean":
         valid, need = np.abs(array) <= LARGEST, "finite"
     elif name == "prior_cov":
@@ -43,7 +43,7 @@ def _plain(name: str, value: Stated) -> Stated:
     else:
         valid, need = (array >= 0) & (array <= LARGEST), "zero or positive, and finite"
     if not valid.all():
-        raise UsageError(f"{name} must be {need}, but holds {array[~valid][0]:g}.")
+        raise UsageError(f"`{name}=` must be {need}, but holds {array[~valid][0]:g}.")
     return array.tolist()
 
 
@@ -51,11 +51,11 @@ def _plain(name: str, value: Stated) -> Stated:
 class Prior:
     """The prior arguments. With none of `prior_precision`, `prior_cov` and `ridge` it is automatic."""
 
-    prior_mean: Stated = None
-    prior_precision: Stated = None
-    prior_cov: Stated = None
-    ridge: Stated = None
-    noise_precision: Stated = None
+    prior_mean: Any = None
+    prior_precision: Any = None
+    prior_cov: Any = None
+    ridge: Any = None
+    noise_precision: Any = None
     ard: bool = False
 
     def __post_init__(self) -> None:
@@ -64,18 +64,13 @@ class Prior:
                 object.__setattr__(self, name, _plain(name, getattr(self, name)))
         given = [name for name in self.arguments() if name not in ("prior_mean", "noise_precision")]
         if len(given) > 1:
-            raise UsageError(f"{given[0]} and {given[1]} each set the prior's width. Give only one.")
+            raise UsageError(f"`{given[0]}=` and `{given[1]}=` each set the prior's width. Give only one.")
         if isinstance(self.ridge, dict) and self.ridge.get(INTERCEPT):
-            raise UsageError("ridge leaves the intercept flat. For a prior on it, use prior_precision or prior_cov.")
+            raise UsageError(
+                "`ridge=` leaves the intercept flat. For a prior on it, use `prior_precision=` or `prior_cov=`."
+            )
         if self.prior_mean is not None and self.automatic:
-            raise UsageError("prior_mean needs a width: add prior_precision, prior_cov or ridge.")
-
-    @classmethod
-    def of(cls, arguments: Mapping[str, Stated]) -> Prior:
-        names = [field.name for field in fields(cls)]
-        if unknown := [name for name in arguments if name not in names]:
-            raise UsageError(f"There is no option {unknown[0]!r}. A prior takes {', '.join(names)}.")
-        return cls(**arguments)
+            raise UsageError("`prior_mean=` needs a width: add `prior_precision=`, `prior_cov=` or `ridge=`.")
 
     def __str__(self) -> str:
         stated = [
@@ -83,10 +78,11 @@ class Prior:
             for name, value in self.arguments().items()
             if name != "ard"
         ]
-        automatic = ["automatic, one strength for each column" if self.ard else "automatic"] * self.automatic
-        return ", ".join(automatic + stated)
+        if self.automatic:
+            stated.insert(0, "automatic, one strength for each column" if self.ard else "automatic")
+        return ", ".join(stated)
 
-    def arguments(self) -> dict[str, Stated]:
+    def arguments(self) -> dict[str, Any]:
         """The arguments that were given."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         return {name: value for name, value in values.items() if value is not None and value is not False}
@@ -110,44 +106,64 @@ class Prior:
         return any(isinstance(value, dict) for value in self.arguments().values())
 
     @property
+    def has_vectors(self) -> bool:
+        return any(isinstance(value, list) for value in self.arguments().values())
+
+    @property
     def _width(self) -> str:
         return next(name for name in ("prior_precision", "prior_cov", "ridge") if name in self.arguments())
 
-    def _lookup(self, argument: str, name: str, term: str) -> float:
+    def _names(self) -> list[str]:
+        stated = (value for value in self.arguments().values() if isinstance(value, dict))
+        return list(dict.fromkeys(name for value in stated for name in value))
+
+    def unmatched(self, layout: Layout) -> list[str]:
+        """The names in this prior that are no coefficient or term of the layout."""
+        if not self.by_name:
+            return []
+        known = {EVERY_OTHER, *layout.names[layout.shown], *layout.terms[layout.shown], *layout.categorical}
+        known = set(map(layout.identity, known))
+        return [name for name in self._names() if layout.identity(name) not in known]
+
+    def require_fitting(self, layout: Layout) -> None:
+        """Every name must be known, or be that of a level, which may yet come."""
+        levels = tuple(layout.identity(f"{term.split(':')[0]}=") for term in layout.categorical)
+        if unknown := [name for name in self.unmatched(layout) if not layout.identity(name).startswith(levels)]:
+            terms = ", ".join(map(repr, dict.fromkeys([*layout.terms[layout.shown], *layout.categorical])))
+            raise UsageError(f"The prior names {unknown[0]!r}, which is none of the terms {terms}.")
+
+    def _by_name(self, argument: str, layout: Layout, names: Sequence[str], terms: Sequence[str]) -> Array:
+        """The argument for each of some coefficients: by its own name, else by its term's, else the default."""
         value = getattr(self, argument)
-        if isinstance(value, dict):
-            value = value.get(name, value.get(term, value.get(EVERY_OTHER)))
-        return _FLAT[argument] if value is None else float(value)
+        if not isinstance(value, dict):
+            return np.full(len(names), _FLAT[argument] if value is None else value)
+        # A name that is one coefficient's to the letter is not also another's, however alike they are.
+        taken = set(layout.names)
+        loose = {layout.identity(name): number for name, number in value.items() if name not in taken}
+
+        def find(name: str, default: float) -> float:
+            return float(value[name] if name in value else loose.get(layout.identity(name), default))
+
+        other = value.get(EVERY_OTHER, _FLAT[argument])
+        return np.array([find(name, find(term, other)) for name, term in zip(names, terms, strict=True)])
 
     def _roots(self, widths: Array) -> Array:
         return np.asarray(1.0 / np.sqrt(widths) if self.prior_cov is not None else np.sqrt(widths))
 
-    def of_level(self, name: str, term: str) -> tuple[float, float]:
-        """The mean and root precision for a level that has not been seen."""
+    def of_new(self, name: str, term: str, layout: Layout) -> tuple[float, float]:
+        """The mean and root precision for a coefficient that the layout lacks."""
         if self.automatic:
             return 0.0, 1.0
-        root = self._roots(np.array(self._lookup(self._width, name, term)))
-        return self._lookup("prior_mean", name, term), float(root)
+        mean, width = (self._by_name(argument, layout, [name], [term]) for argument in ("prior_mean", self._width))
+        return float(mean[0]), float(self._roots(width)[0])
 
     def _each(self, argument: str, layout: Layout) -> Array:
         """The argument for every coefficient, with a place for the intercept whether or not there is one."""
         value, size = getattr(self, argument), 1 + layout.features
-        if isinstance(value, dict):
-            known = {
-                EVERY_OTHER,
-                *layout.names[layout.shown],
-                *layout.terms[layout.shown],
-                *layout.categorical,
-            }
-            levels = tuple(f"{term.split(':')[0]}=" for term in layout.categorical)
-            if unknown := [name for name in value if name not in known and not name.startswith(levels)]:
-                terms = ", ".join(map(repr, dict.fromkeys([*layout.terms[layout.shown], *layout.categorical])))
-                raise UsageError(f"The prior names {unknown[0]!r}, which is none of the terms {terms}.")
-            return np.array([self._lookup(argument, *pair) for pair in zip(layout.names, layout.terms, strict=True)])
         if not isinstance(value, list):
-            return np.full(size, self._lookup(argument, "", ""))
+            return self._by_name(argument, layout, layout.names, layout.terms)
         if layout.categorical:
-            raise UsageError(f"{argument} cannot be a vector while levels can be added. Give it by column name.")
+            raise UsageError(f"`{argument}=` cannot be a vector while levels can be added. Give it by column name.")
         array = np.array(value)
         axes = 1 if argument == "prior_mean" else array.ndim
         lengths = {size - 1 + layout.intercept, *([size - 1] if self.ridge is not None else [])}
@@ -156,9 +172,9 @@ class Prior:
             (len(array) if axes == 2 else layout.targets,),
         ):
             first = ", the intercept first" if layout.intercept else ""
-            raise UsageError(f"{argument} has shape {array.shape} for {max(lengths)} coefficients{first}.")
+            raise UsageError(f"`{argument}=` has shape {array.shape} for {max(lengths)} coefficients{first}.")
         if argument == "ridge" and len(array) == size and array[0] != 0:
-            raise UsageError(f"ridge leaves the intercept flat. Give {size - 1} values, one for each feature.")
+            raise UsageError(f"`ridge=` leaves the intercept flat. Give {size - 1} values, one for each feature.")
         padding = [(size - len(array), 0)] * axes + [(0, 0)] * (array.ndim - axes)
         return np.pad(array, padding, constant_values=_FLAT[argument] if axes == 1 else 0.0)
 
@@ -172,18 +188,18 @@ class Prior:
         scale = np.sqrt(np.abs(inner.diagonal()))
         try:
             if (np.abs(inner - inner.T) > 1e-8 * np.outer(scale, scale)).any():
-                raise UsageError(f"{self._width} is not symmetric, so it is not positive definite.")
+                raise UsageError(f"`{self._width}=` is not symmetric, so it is not positive definite.")
             if self.prior_cov is None:
                 root[np.ix_(used, used)] = np.linalg.cholesky(inner).T
             else:
                 lower: Any = np.linalg.cholesky(inner[::-1, ::-1])
                 root[np.ix_(used, used)] = triangles.invert(lower[None, ::-1, ::-1])[0]
         except np.linalg.LinAlgError:
-            raise UsageError(f"{self._width} is not positive definite. Check its entries.") from None
+            raise UsageError(f"`{self._width}=` is not positive definite. Check its entries.") from None
         return root
 
-    def expand(self, layout: Layout) -> Penalty:
-        """The prior for these columns, before any tuning."""
+    def arrays(self, layout: Layout) -> tuple[Array, Array, Array]:
+        """For these columns: the means, the root of the precision and the noise SDs, as `Penalty` holds them."""
         if self.automatic:
             root = np.ones(1 + layout.features)
         else:
@@ -194,9 +210,9 @@ class Prior:
         for name in self.prior_mean if isinstance(self.prior_mean, dict) and root.ndim == 1 else ():
             own = [i for i, pair in enumerate(zip(layout.names, layout.terms, strict=True)) if name in pair]
             if own and self.prior_mean[name] and not root[own].any():
-                raise UsageError(f"prior_mean names {name!r}, whose prior is flat. Give it a width too.")
+                raise UsageError(f"`prior_mean=` names {name!r}, whose prior is flat. Give it a width too.")
         means = self._each("prior_mean", layout).reshape(len(root), -1).T * np.ones((layout.targets, 1))
         noise = np.array(np.nan if self.noise_precision is None else self.noise_precision)
         if noise.shape not in ((), (layout.targets,)):
-            raise UsageError(f"noise_precision has {len(noise)} values for {layout.targets} targets.")
-        return Penalty(self, layout, means, root, np.ones(layout.targets) / np.sqrt(noise))
+            raise UsageError(f"`noise_precision=` has {len(noise)} values for {layout.targets} targets.")
+        return means, root, np.ones(layout.targets) / np.sqrt(noise)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from streamblr.errors import UsageError
 from streamblr.inference.posterior import Posterior
-from streamblr.linalg.arrays import Array
+from streamblr.linalg.arrays import Array, Indices
 
 Seed = int | np.random.Generator | None
 
@@ -31,23 +30,27 @@ def generator(count: int, seed: Seed) -> np.random.Generator:
         raise UsageError(f"The seed must be a non-negative integer or a NumPy Generator, not {seed!r}.") from None
 
 
+def _shown(posterior: Posterior) -> Indices:
+    return np.flatnonzero(posterior.shown[0])
+
+
 class Results(ABC):
     """With p coefficients and t > 1 targets, vectors are (p, t), `cov` is (t, p, p) and numbers are (t,)."""
 
     @abstractmethod
-    def snapshot(self) -> Posterior:
+    def posterior(self) -> Posterior:
         """The posterior as it is now. Later updates do not change it."""
 
     def _coefficients(self, name: str) -> Array:
-        posterior = self.snapshot().require_determined()
-        values: Array = by_target(attrgetter(name)(posterior)[:, posterior.penalty.layout.shown])
+        posterior = self.posterior().require_determined()
+        values: Array = by_target(getattr(posterior, name)[:, _shown(posterior)])
         return values
 
     @property
     def names(self) -> list[str]:
         """The coefficients' names, the intercept first."""
-        layout = self.snapshot().penalty.layout
-        return layout.names[layout.shown]
+        posterior = self.posterior()
+        return [posterior.penalty.layout.names[i] for i in _shown(posterior)]
 
     @property
     def mean(self) -> Array:
@@ -72,29 +75,29 @@ class Results(ABC):
     @property
     def cov(self) -> Array:
         """Sigma_N, of shape (p, p). Where the noise is integrated out, the Student-t scale matrix."""
-        posterior = self.snapshot().require_determined()
-        shown = posterior.penalty.layout.shown
-        cov = posterior.cov[:, shown, shown].copy()
+        posterior = self.posterior().require_determined()
+        shown = _shown(posterior)
+        cov = posterior.cov[:, shown[:, None], shown]
         return cov if len(cov) > 1 else cov[0]
 
     @property
     def noise_sd(self) -> Any:
         """Sigma, stated or learned. Infinite while the rows cannot tell."""
-        return by_target(self.snapshot().require_determined().noise_sd)
+        return by_target(self.posterior().require_determined().noise_sd)
 
     @property
     def dof(self) -> float | None:
         """Student's degrees of freedom, or None when the intervals are Gaussian."""
-        posterior = self.snapshot()
+        posterior = self.posterior()
         return None if posterior.gaussian else float(posterior.dof[0])
 
     def sample(self, n: int = 1, seed: Seed = None) -> Array:
         """`n` draws of the coefficients, of shape (n, p). The same seed gives the same draws."""
-        random, posterior = generator(n, seed), self.snapshot().require_determined()
+        random, posterior = generator(n, seed), self.posterior().require_determined()
         draws = posterior.draw(posterior.draw_noise(n, random), random)
-        return np.asarray(by_target(draws[:, posterior.penalty.layout.shown].transpose(0, 2, 1)))
+        return np.asarray(by_target(draws[:, _shown(posterior)].transpose(0, 2, 1)))
 
     @property
     def log_evidence(self) -> Any:
         """The log marginal likelihood of the targets."""
-        return by_target(self.snapshot().require_determined().log_evidence)
+        return by_target(self.posterior().require_determined().log_evidence)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import signal
 import threading
@@ -12,15 +13,19 @@ from typing import Any
 
 from streamblr.checkpoint import Writer
 from streamblr.design.columns import Kind, listing
-from streamblr.errors import DataError, UsageError
-from streamblr.ingest.books import log
-from streamblr.ingest.keeper import Keeper, OnProgress, Stopped
-from streamblr.ingest.run import Run
+from streamblr.design.settings import MissingWords, Names
+from streamblr.errors import DataError, UsageError, names_unknown_arguments
+from streamblr.inference.priors import Stated
+from streamblr.ingest.checkpointer import Checkpointer, Counts, OnProgress, Stopped
+from streamblr.ingest.pipeline import Pipeline
+from streamblr.ingest.recorder import log
 from streamblr.ingest.watch import watch as keep_watching
 from streamblr.io.files import File
 from streamblr.io.opening import TEXT_OPTIONS
-from streamblr.io.sources import Input, discover
+from streamblr.io.prior_file import PriorFile, prior_arguments
+from streamblr.io.sources import Input, Sources, discover
 from streamblr.model import Model
+from streamblr.summaries.forgetting import HalfLife
 
 __all__ = ["fit"]
 
@@ -60,8 +65,9 @@ def _starting_model(writer: Writer | None, restart: bool, options: dict[str, Any
                 "`restart=True` discards the checkpoint with its settings, so give `target=` or `formula=` again."
             )
         writer.discard()
-    if writer is None or restart or (model := writer.load()) is None:
+    if writer is None or restart or (stored := writer.load()) is None:
         return Model(**options)
+    model = Model.from_checkpoint(stored)
     columns = model.design.columns if model.design else {}
     categories = [name for name, column in columns.items() if column.kind is Kind.CATEGORY]
     if (settings := model.settings.confirmed(options, writer.name, categories)) != model.settings:
@@ -80,10 +86,45 @@ def _in_reading_order(sources: list[Input], model: Model) -> list[Input]:
     return files + [source for source in sources if not isinstance(source, File)]
 
 
+def _explain_missing_levels(model: Model, counts: Counts) -> None:
+    """In a text file, a real level such as NA is taken for a missing value."""
+    categories = [name for name in model.missing if model.columns[name].kind is Kind.CATEGORY]
+    from_text = any(entry.length and entry.skipped for entry in model.ledger.entries)
+    if counts.skipped and categories and from_text and model.settings.missing_values is None:
+        log.info(
+            f"In text files, words such as NA count as missing, also in {listing(categories, 5)}. If they are real "
+            f"levels, fit again and list the words that do mean missing, if any, in `missing_values=`."
+        )
+
+
+@names_unknown_arguments
 def fit(
-    sources: Any,
+    sources: Sources,
     *,
     checkpoint: str | os.PathLike[str] | None = None,
+    target: Names = None,
+    features: Names = None,
+    formula: str | None = None,
+    categorical: Names = None,
+    weight: str | None = None,
+    by: str | None = None,
+    intercept: bool | None = None,
+    prior: PriorFile = None,
+    prior_mean: Stated = None,
+    prior_precision: Stated = None,
+    prior_cov: Stated = None,
+    ridge: Stated = None,
+    noise_precision: Stated = None,
+    ard: bool | None = None,
+    half_life: HalfLife = None,
+    time: str | None = None,
+    missing_values: MissingWords = None,
+    max_coefficients: int | None = None,
+    max_groups: int | None = None,
+    encoding: str | None = None,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    date_format: str | None = None,
     threads: int | None = None,
     checkpoint_every: float | None = None,
     restart: bool = False,
@@ -93,21 +134,22 @@ def fit(
     client: Any = None,
     on_progress: OnProgress | None = None,
     stop: threading.Event | None = None,
-    **options: Any,
 ) -> Model:
     """Fit a model to files, folders, globs, URIs, '-' or tables, going on from `checkpoint` if it exists.
 
-    `options` are those of `Model`, and `encoding`, `delimiter`, `decimal` and `date_format` for text files.
+    The arguments from `target` to `max_groups` are those of `Model`, and the next four describe text files. One that
+    is None keeps the checkpoint's setting, or else the default.
     The checkpoint is saved every `checkpoint_every` seconds (by default 10), at the end, after an error, and
     on SIGINT or SIGTERM. With a Dask `client`, its workers read the files. With `watch`, new files are read
     as they land. Setting `stop` ends the run early. Messages go to the logger 'streamblr'.
     """
+    given = {name: value for name, value in locals().items() if value is not None}
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 1024):
         raise UsageError(f"`threads=` must be from 1 to 1,024, not {threads!r}.")
     if checkpoint_every is not None and not checkpoint_every >= 0:
         raise UsageError(f"`checkpoint_every=` must be 0 or more seconds, not {checkpoint_every!r}.")
-    options = {name: value for name, value in options.items() if value is not None}
-    text = {name: options.pop(name) for name in TEXT_OPTIONS if name in options}
+    options = prior_arguments({name: given[name] for name in inspect.signature(Model).parameters if name in given})
+    text = {name: given[name] for name in TEXT_OPTIONS if name in given}
     stop = stop or threading.Event()
     with ExitStack() as stack:
         writer = None if checkpoint is None else stack.enter_context(Writer(checkpoint))
@@ -128,23 +170,28 @@ def fit(
         piped = not all(isinstance(source, File) for source in inputs)
         if watch and piped:
             raise UsageError("`watch=True` needs files or folders, since a pipe cannot be read again.")
-        keeper = Keeper(model, writer, checkpoint_every, stop, on_progress)
-        run = Run(keeper, threads, client, count_duplicates, watch)
-        keeper.may_save = not piped  # a pipe cannot be resumed, so such a run counts wholly or not at all
+        checkpointer = Checkpointer(model, writer, checkpoint_every, stop, on_progress)
+        pipeline = Pipeline(checkpointer, threads, client, count_duplicates, watch)
+        checkpointer.may_save = not piped  # a pipe cannot be resumed, so such a run counts wholly or not at all
         if writer is not None and not piped:
             stack.enter_context(_deferred_signals(stop))
         try:
-            keep_watching(run, find) if watch else run.read(inputs)
-            keeper.refuse_mostly_missing()
-            keeper.may_save = True
+            if watch:
+                keep_watching(pipeline, find)
+            else:
+                pipeline.read(inputs)
+            checkpointer.refuse_mostly_missing()
+            checkpointer.may_save = True
         except Stopped:
             pass
         except (DataError, OSError, CancelledError):
-            keeper.save()
+            checkpointer.save()
             raise
-        keeper.save()
+        checkpointer.save()
         if not named_features and model.design is not None:
             names = [term.name for term in model.design.terms]
             log.info(f"Features, by default every other column: {listing(names, 100)}.")
-        log.info(str(keeper.counts))
+        log.info(str(checkpointer.counts))
+        _explain_missing_levels(model, checkpointer.counts)
+        model.report_unused_prior()
     return model

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from streamblr.design.chunks import Chunk
+from streamblr.design.named_summary import NamedSummary
 from streamblr.design.terms import Design
 from streamblr.io.files import File
 from streamblr.io.opening import open_table
@@ -17,7 +18,6 @@ from streamblr.io.unreadable import reading
 from streamblr.ledger import fingerprint
 from streamblr.ledger.entries import Unfinished
 from streamblr.ledger.fingerprint import LEAF
-from streamblr.tables.tally import Tally
 
 # Raises to interrupt a task.
 Check = Callable[[], None]
@@ -30,10 +30,10 @@ _TAIL_BYTES = 1 << 16
 
 
 @dataclass
-class Part:
+class TaskResult:
     """What one task found."""
 
-    tally: Tally | None
+    summary: NamedSummary | None
     digest: int = 0
     hashed: int = 0
     cursor: Cursor | None = None
@@ -41,7 +41,7 @@ class Part:
 
 
 @dataclass
-class Reading:
+class FileProgress:
     """One file, as far as its parts have been folded in. `progress.cursor` stays before an unended last line."""
 
     progress: Unfinished
@@ -49,13 +49,13 @@ class Reading:
     length: int = 0  # of a text, with that line
 
     @classmethod
-    def of(cls, design: Design, path: str, stamp: str, cursor: Cursor = (), hashed: int = 0) -> Reading:
-        return cls(Unfinished(path, stamp, cursor, hashed, 0, Tally.empty(design)))
+    def of(cls, design: Design, path: str, stamp: str, cursor: Cursor = (), hashed: int = 0) -> FileProgress:
+        return cls(Unfinished(path, stamp, cursor, hashed, 0, NamedSummary.empty(design)))
 
-    def add(self, design: Design, part: Part) -> None:
+    def add(self, design: Design, part: TaskResult) -> None:
         progress = self.progress
-        if part.tally is not None:
-            progress.tally.absorb(design, part.tally, progress.path)
+        if part.summary is not None:
+            progress.summary.absorb(design, part.summary, progress.path)
         progress.digest += part.digest
         progress.hashed = max(progress.hashed, part.hashed)
         if part.tail is not Tail.NONE:
@@ -65,7 +65,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Piecework:
+class UnitTask:
     """Summarise a unit, hash a range of bytes, or both."""
 
     design: Design
@@ -75,7 +75,7 @@ class Piecework:
     tail: Tail = Tail.NONE
     threads: int | None = 1  # for the unit's chunks, which fold in the same order on any number
 
-    def __call__(self, check: Check = lambda: None) -> Part:
+    def __call__(self, check: Check = lambda: None) -> TaskResult:
         file, unit, (start, stop) = self.file, self.unit, self.hashing
         fetchable = unit is not None and unit.span[0] > 0 and unit.span[1] - unit.span[0] <= _LARGE_UNIT
         if file and unit and fetchable and file.remote and file.held is None:
@@ -83,14 +83,18 @@ class Piecework:
                 file = file.holding(min(start, unit.span[0]), unit.span[1])
         digest = fingerprint.partial_digest(file, start, stop, check) if file and start < stop else 0
         if unit is None:
-            return Part(None, digest, stop, None, self.tail)
+            return TaskResult(None, digest, stop, None, self.tail)
 
         def checked(chunk: Chunk) -> Chunk:
             check()
             return chunk
 
-        return Part(
-            Tally.of(self.design, map(checked, unit.chunks(file)), self.threads), digest, stop, unit.cursor, self.tail
+        return TaskResult(
+            NamedSummary.of(self.design, map(checked, unit.chunks(file)), self.threads),
+            digest,
+            stop,
+            unit.cursor,
+            self.tail,
         )
 
 
@@ -111,7 +115,7 @@ def _held_back(file: File, unit: Unit, growing: bool) -> Tail | None:
 
 
 @dataclass(frozen=True)
-class Reader:
+class TaskPlanner:
     """How this run reads files."""
 
     design: Design
@@ -120,7 +124,7 @@ class Reader:
     def open(self, source: object) -> Table:
         return open_table(source, self.text_options, list(self.design.columns))
 
-    def pieces(self, table: Table, file: File | None, progress: Unfinished, growing: bool) -> Iterator[Piecework]:
+    def tasks(self, table: Table, file: File | None, progress: Unfinished, growing: bool) -> Iterator[UnitTask]:
         """From where `progress` stands. Without a `file`, nothing is hashed and no line is held back."""
         design, hashed = self.design, progress.hashed
         for unit in table.units(design.columns, design.chunk_rows, progress.cursor):
@@ -132,18 +136,18 @@ class Reader:
                 hashing = hashed, file.size
             hashed = hashing[1]
             if hashing[1] - hashing[0] > _LARGE_UNIT:
-                yield Piecework(design, file, None, hashing)
+                yield UnitTask(design, file, None, hashing)
                 hashing = hashed, hashed
             if file is not None and (held := _held_back(file, unit, growing)):
-                yield Piecework(design, file, None, hashing, held)
+                yield UnitTask(design, file, None, hashing, held)
             else:
-                yield Piecework(design, file, unit, hashing, unit.tail)
+                yield UnitTask(design, file, unit, hashing, unit.tail)
         while file is not None and hashed < file.size:
-            yield Piecework(design, file, None, (hashed, hashed := min(hashed + _LARGE_UNIT, file.size)))
+            yield UnitTask(design, file, None, (hashed, hashed := min(hashed + _LARGE_UNIT, file.size)))
 
 
 @dataclass(frozen=True)
-class Finish:
+class FileEnd:
     """The mark after a file's last part."""
 
     grows: bool
@@ -151,19 +155,19 @@ class Finish:
     probes: tuple[str, ...]
 
     @classmethod
-    def of(cls, table: Table, file: File) -> Finish:
+    def of(cls, table: Table, file: File) -> FileEnd:
         return cls(table.grows, table.plain, fingerprint.probes(file) if table.grows else ())
 
 
 @dataclass(frozen=True)
-class WholeFile:
+class FileTask:
     """All of a file's pieces in one task, folded in the same order. A checkpoint among the data gives None."""
 
-    reader: Reader
+    reader: TaskPlanner
     file: File
     growing: bool
 
-    def __call__(self, check: Check = lambda: None) -> tuple[Reading, Finish] | None:
+    def __call__(self, check: Check = lambda: None) -> tuple[FileProgress, FileEnd] | None:
         file, design = self.file, self.reader.design
         if file.size <= SMALL_FILE:
             with reading(file.path):
@@ -172,7 +176,7 @@ class WholeFile:
             table = self.reader.open(file)
         except IsCheckpoint:
             return None
-        result = Reading.of(design, file.path, file.stamp)
-        for piece in self.reader.pieces(table, file, result.progress, self.growing):
+        result = FileProgress.of(design, file.path, file.stamp)
+        for piece in self.reader.tasks(table, file, result.progress, self.growing):
             result.add(design, piece(check))
-        return result, Finish.of(table, file)
+        return result, FileEnd.of(table, file)

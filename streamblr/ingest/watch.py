@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 
 from streamblr.errors import DataError
-from streamblr.ingest.books import log
-from streamblr.ingest.run import Run
+from streamblr.ingest.pipeline import Pipeline
+from streamblr.ingest.recorder import log
 from streamblr.io.files import File
 from streamblr.io.unreadable import Unreadable
 
@@ -16,8 +16,8 @@ _POLL_SECONDS = 0.5
 _STILL_SECONDS, _PATIENCE_SECONDS = 1.0, 5.0
 
 
-def watch(run: Run, list_files: Callable[[], list[File]]) -> None:
-    keeper = run.keeper
+def watch(pipeline: Pipeline, list_files: Callable[[], list[File]]) -> None:
+    checkpointer = pipeline.checkpointer
     noticed: dict[str, float] = {}  # when each changing file was first passed over
     failed: dict[str, tuple[str, bool]] = {}  # the stamp at which a file failed, and whether it can only be waited for
 
@@ -40,16 +40,20 @@ def watch(run: Run, list_files: Callable[[], list[File]]) -> None:
             files = []
         listing = time.monotonic() - started
         try:
-            run.read(list(filter(is_ready, files)))
+            pipeline.read(list(filter(is_ready, files)))
         except DataError as error:
-            file = run.current
-            if file is None or not keeper.may_save or not (isinstance(error, Unreadable) or file.recently_changed):
+            file = pipeline.current
+            if (
+                file is None
+                or not checkpointer.may_save
+                or not (isinstance(error, Unreadable) or file.recently_changed)
+            ):
                 raise
             if file.path not in failed:
                 log.warning(f"Waiting for {file.path}, which may still be being written. So far: {error}")
             failed[file.path] = file.stamp, isinstance(error, Unreadable) and not file.remote
             continue
-        keeper.refuse_mostly_missing()
-        keeper.idle()
-        keeper.stop.wait(max(_POLL_SECONDS, 4 * listing))
-        keeper.check()
+        checkpointer.refuse_mostly_missing()
+        checkpointer.idle()
+        checkpointer.stop.wait(max(_POLL_SECONDS, 4 * listing))
+        checkpointer.check()

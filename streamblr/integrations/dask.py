@@ -8,20 +8,19 @@ from typing import Any
 
 from distributed import Client, KilledWorker, LocalCluster
 
-from streamblr.errors import StreamblrError
-from streamblr.runtime.threads import default_threads
+from streamblr import StreamblrError
 
 
 @contextmanager
-def connected(scheduler: str, workers: int | None = None) -> Iterator[Any]:
-    """A client of the scheduler at an address, or of a cluster of processes on this machine for 'local'."""
+def connected(scheduler: str, workers: int) -> Iterator[Any]:
+    """A client of the scheduler at an address, or of so many `workers` on this machine for 'local'."""
     with ExitStack() as stack:
         target: Any = scheduler
         if scheduler == "local":
             # Without the scheduler's own options, it would serve HTTP on every interface.
             quiet = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
             cluster = LocalCluster(
-                n_workers=workers or default_threads(),
+                n_workers=workers,
                 threads_per_worker=1,
                 host="127.0.0.1",
                 dashboard_address=None,

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import sparse
 from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from streamblr.errors import DataError
-from streamblr.inference.priors import Stated
-from streamblr.linalg.arrays import Array, floats
-from streamblr.linalg.thresholds import block_rows
-from streamblr.sequential import SequentialPosterior
+from streamblr import DataError, SequentialPosterior, Stated
+
+Array = NDArray[np.float64]
+_BLOCK_VALUES = 1_000_000
 
 
 def _dense_blocks(X: Any) -> Iterator[tuple[slice, Array]]:
@@ -23,7 +23,7 @@ def _dense_blocks(X: Any) -> Iterator[tuple[slice, Array]]:
     if not sparse.issparse(X):
         yield slice(None), X
         return
-    step = block_rows(X.shape[1])
+    step = max(_BLOCK_VALUES // X.shape[1], X.shape[1])
     for start in range(0, X.shape[0], step):
         yield slice(start, start + step), X[start : start + step].toarray()
 
@@ -78,7 +78,7 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # typ
         """Learn from more rows. Bad input changes nothing."""
         first = not self.__sklearn_is_fitted__()
         X, y = validate_data(self, X, y, reset=first, accept_sparse="csr", multi_output=True, y_numeric=True)
-        weights = None if sample_weight is None else floats(np.asarray(sample_weight), "sample_weight")
+        weights = None if sample_weight is None else np.asarray(sample_weight)
         if weights is not None:
             if weights.shape not in ((), y.shape[:1]):
                 raise DataError(f"sample_weight must have the shape {y.shape[:1]}, not {weights.shape}.")
@@ -99,7 +99,8 @@ class BayesianRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # typ
     def _coefficients(self) -> Array:
         """(1 + features,) or (targets, 1 + features), with 0 for an intercept that the model lacks."""
         check_is_fitted(self)
-        return self.posterior_.snapshot().require_determined().mean.reshape(*self._target_shape, -1).copy()
+        mean = self.posterior_.mean.T.reshape(*self._target_shape, -1)
+        return mean if self.posterior_.names[0] == "intercept" else np.insert(mean, 0, 0.0, axis=-1)
 
     @property
     def coef_(self) -> Array:

@@ -11,9 +11,9 @@ from typing import Any
 
 from streamblr.design.columns import Column
 from streamblr.design.expressions import Factor
-from streamblr.design.settings import Settings, missing_words
+from streamblr.design.settings import Settings
 from streamblr.design.terms import Design
-from streamblr.errors import DataError, UsageError
+from streamblr.errors import DataError
 from streamblr.io.arrow import Batches
 from streamblr.io.files import File
 from streamblr.io.parquet import IsCheckpoint, Parquet
@@ -27,13 +27,9 @@ TEXT_OPTIONS = ("encoding", "delimiter", "decimal", "date_format")
 
 
 def text_options(
-    stored: Mapping[str, Any], given: Mapping[str, Any], missing_values: Sequence[str] | None = None
+    stored: Mapping[str, Any], given: Mapping[str, Any], missing_values: Sequence[str] | None
 ) -> dict[str, Any]:
     """The options that the model was fitted with, under any that are given now, for `text.TextOptions`."""
-    if given.get("missing_values") is not None:
-        missing_values = missing_words(given["missing_values"])
-    if unknown := [name for name in given if name not in (*TEXT_OPTIONS, "missing_values")]:
-        raise UsageError(f"There is no option {unknown[0]!r}.")
     options = {name: value for name in TEXT_OPTIONS if (value := given.get(name) or stored.get(name))}
     return options if missing_values is None else options | {"missing_values": tuple(missing_values)}
 

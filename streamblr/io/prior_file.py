@@ -3,32 +3,51 @@
 import io
 import json
 import math
+import os
 import re
-import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from streamblr.design.columns import Kind, listing, matches
-from streamblr.errors import DataError
-from streamblr.io.text import TextOptions, TextTable
+from streamblr.errors import DataError, UsageError
 
 _EXAMPLE = 'An entry looks like "area": {"mean": 5, "sd": 2}, or in CSV has the columns name, mean and sd.'
-# R writes NA, and pandas NaN, for a mean that is left out. A spreadsheet's #DIV/0! must not pass for one.
-_TABLE_OPTIONS = TextOptions(missing_values=("NA", "NaN"))
 # The reader's options are for data files, so its advice to give one does not apply here.
 _ADVICE = re.compile(r"(?<=[.]) (?:Give|Name|Correct|Write|Repair|If) [^`]*`.*")
 
 
+# A file, or what one would hold.
+PriorFile = str | os.PathLike[str] | Mapping[str, Mapping[str, float]] | None
+
+
+def prior_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments, with any `prior` read into `prior_mean` and `prior_cov`."""
+    others = {name: value for name, value in arguments.items() if name != "prior"}
+    if (prior := arguments.get("prior")) is None:
+        return others
+    for rival in "prior_mean", "prior_precision", "prior_cov", "ridge", "ard":
+        if others.get(rival) is not None and others[rival] is not False:
+            raise UsageError(f"`prior=` and `{rival}=` each set the prior. Give only one.")
+    if isinstance(prior, Mapping):
+        return others | _means_and_variances("`prior=`", dict(prior))
+    if not isinstance(prior, str | os.PathLike):
+        raise UsageError(f"`prior=` takes a file, or a dict of what one holds, not {prior!r:.60}. {_EXAMPLE}")
+    return others | read_prior(os.fsdecode(prior))
+
+
 def read_prior(path: str) -> dict[str, dict[str, float]]:
-    """The arguments `prior_mean` and `prior_cov`. The name '*' stands for every other, which otherwise is flat."""
     try:
         text = Path(path).read_text(encoding="utf-8-sig")
     except OSError as error:
         raise DataError(f"Cannot read the prior file {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise DataError(f"The prior file {path} does not parse as text. Save it as UTF-8.") from None
-    entries = _entries(path, text)
+    return _means_and_variances(path, _entries(path, text))
+
+
+def _means_and_variances(path: str, entries: Any) -> dict[str, dict[str, float]]:
+    """The name '*' stands for every other, which otherwise is flat."""
     if not entries or not isinstance(entries, dict):
         raise DataError(f"The prior file {path} names no column. {_EXAMPLE}")
     means, variances = {}, {}
@@ -47,6 +66,8 @@ def read_prior(path: str) -> dict[str, dict[str, float]]:
 
 
 def _entries(path: str, text: str) -> Any:
+    import tomllib
+
     suffix = Path(path).suffix.lower()
     is_json = text.lstrip().startswith("{") or suffix == ".json"
     if is_json or suffix not in (".csv", ".tsv"):
@@ -74,7 +95,11 @@ def _entries(path: str, text: str) -> Any:
 
 def _table_rows(path: str, text: str) -> Iterator[tuple[int, str, dict[str, float]]]:
     """Each row's line, its name and the numbers that it states."""
-    table = TextTable(lambda: io.BytesIO(text.encode()), path, _TABLE_OPTIONS, ["name", "mean", "sd"])
+    from streamblr.io.text import TextOptions, TextTable
+
+    # R writes NA, and pandas NaN, for a mean that is left out. A spreadsheet's #DIV/0! must not pass for one.
+    options = TextOptions(missing_values=("NA", "NaN"))
+    table = TextTable(lambda: io.BytesIO(text.encode()), path, options, ["name", "mean", "sd"])
     numbers = [name for name in ("mean", "sd") if matches(name, table.names)]
     others = [name for name in table.names if not matches(name, numbers)]
     kinds = table.kinds(others)

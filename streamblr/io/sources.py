@@ -9,7 +9,7 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Callable, Container, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,8 @@ from streamblr.runtime.threads import thread_map
 
 # A file, a pipe, or any object for which `is_table` holds.
 Input = Any
+# What a user names: a path, a glob, a URI, '-' or a table, or several of them.
+Sources = object
 
 _DATA = re.compile(r"(?i)\.(parquet|parq|pq|arrows?|feather|ipc|(csv|tsv|jsonl|ndjson)(\.(gz|bz2|zst|lz4|xz))?)$")
 # Other .json files are more often a prior, a schema or settings than a table.
@@ -214,12 +216,12 @@ class _Finder:
 
 
 def discover(
-    sources: Any, *, known: Container[str] = (), ignored: Container[str] = (), may_be_empty: bool = False
+    sources: Sources, *, known: Container[str] = (), ignored: Container[str] = (), may_be_empty: bool = False
 ) -> Found:
     """`known` paths are taken for data without a look inside, and `ignored` ones never are."""
     finder = _Finder(known, ignored, may_be_empty)
     single = isinstance(sources, str | os.PathLike | dict) or is_table(sources)
-    for source in [sources] if single or not hasattr(sources, "__iter__") else sources:
+    for source in sources if isinstance(sources, Iterable) and not single else [sources]:
         if is_table(source):
             finder.found.sources.append(source)
         elif not isinstance(source, str | os.PathLike):

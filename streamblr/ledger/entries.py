@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from streamblr.design.named_summary import NamedSummary
+from streamblr.design.settings import as_tuples
 from streamblr.errors import DataError
 from streamblr.io.partitions import Partition
 from streamblr.io.tail import Tail
-from streamblr.tables.tally import Tally
 
 # Files that agree this far, 1 KiB, share more than a header.
 _PROBES_FOR_CERTAINTY = 3
@@ -36,6 +37,12 @@ class Entry:
     probes: tuple[str, ...] = ()
     earlier: tuple[str, ...] = ()
 
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Entry:
+        values = {name: as_tuples(value) for name, value in state.items()}
+        values.update(tail=Tail(state["tail"]))
+        return cls(**values)
+
     @property
     def digests(self) -> tuple[str, ...]:
         return *self.earlier, self.digest
@@ -58,7 +65,15 @@ class Unfinished:
     cursor: tuple[int, ...]
     hashed: int  # bytes that `digest` covers
     digest: int
-    tally: Tally
+    summary: NamedSummary
+
+
+class JournalPosition(NamedTuple):
+    """The server's journal that feeds a model."""
+
+    id: str
+    last: int  # of its records that the model holds
+    serving: bool = False  # whether more may follow
 
 
 @dataclass
@@ -69,14 +84,32 @@ class Ledger:
     unfinished: Unfinished | None = None
     # The reading options that later runs inherit, such as how text is spelled.
     options: dict[str, Any] = field(default_factory=dict)
-    # The server journal that feeds this model, the last of its records held here, and whether more may follow.
-    journal: tuple[str, int, bool] | None = None
+    journal: JournalPosition | None = None
 
     def __post_init__(self) -> None:
         self._by_digest: dict[str, list[int]] = defaultdict(list)
         self._by_start: dict[str | int, list[int]] = defaultdict(list)  # text entries by probe, and by inode
         for number, entry in enumerate(self.entries):
             self._index(number, entry)
+
+    def to_state(self) -> dict[str, Any]:
+        """All but the place in a journal, which the checkpoint keeps itself."""
+        unfinished = self.unfinished
+        return {
+            "entries": [vars(entry) for entry in self.entries],
+            "paths": dict(self.paths),
+            "unfinished": unfinished and vars(unfinished) | {"summary": unfinished.summary.to_state()},
+            "options": dict(self.options),
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], journal: JournalPosition | None) -> Ledger:
+        entries = [Entry.from_state(entry) for entry in state.get("entries", ())]
+        if unfinished := state.get("unfinished"):
+            rebuilt = {"cursor": tuple(unfinished["cursor"]), "summary": NamedSummary.from_state(unfinished["summary"])}
+            unfinished = Unfinished(**unfinished | rebuilt)
+        paths = {path: (stamp, number) for path, (stamp, number) in state.get("paths", {}).items()}
+        return cls(entries, paths, unfinished, state.get("options", {}), journal)
 
     def _index(self, number: int, entry: Entry) -> None:
         for digest in entry.digests:
@@ -130,9 +163,7 @@ class Ledger:
                     f"Fit one of them again without that file."
                 )
 
-    def unite(self, other: Ledger) -> None:
+    def united(self, other: Ledger) -> Ledger:
         first = len(self.entries)
-        for entry in other.entries:
-            self.replace(len(self.entries), entry)
-        self.paths |= {path: (stamp, first + number) for path, (stamp, number) in other.paths.items()}
-        self.options = other.options | self.options
+        paths = self.paths | {path: (stamp, first + number) for path, (stamp, number) in other.paths.items()}
+        return Ledger(self.entries + other.entries, paths, self.unfinished, other.options | self.options, self.journal)

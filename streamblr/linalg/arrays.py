@@ -25,11 +25,21 @@ def floats(values: Any, name: str) -> Array:
     try:
         array = np.asarray(values)
         if array.dtype.kind in "cmM":
-            raise TypeError(f"it has the type {array.dtype}" + ". Give times in seconds" * (array.dtype.kind != "c"))
+            raise TypeError(
+                f"it has the type {array.dtype}" + ("" if array.dtype.kind == "c" else ". Give times in seconds")
+            )
         array = array.astype(np.float64, copy=False)
         return np.where(values.mask, np.nan, array) if type(values).__name__.startswith("Masked") else array
     except (TypeError, ValueError, OverflowError) as error:
         raise DataError(f"{name} must hold real numbers only: {error}") from None
+
+
+def times(a: Array, b: Array) -> Array:
+    """a * b, where zero times infinity is zero."""
+    if np.isfinite(a).all() and np.isfinite(b).all():
+        return a * b
+    with np.errstate(invalid="ignore"):
+        return np.where((a == 0) | (b == 0), 0.0, a * b)
 
 
 def suspect(values: Array) -> bool:

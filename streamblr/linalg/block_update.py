@@ -8,7 +8,7 @@ from scipy.linalg import lapack
 from streamblr.linalg.arrays import Array
 from streamblr.linalg.thresholds import SMALL_TRIANGLE, SPARSE_ROW_SHARE, is_large_stack, panel_columns
 from streamblr.linalg.triangles import with_positive_diagonal
-from streamblr.runtime.threads import serial_blas
+from streamblr.runtime.blas import serial_blas
 
 _identity = cache(np.eye)
 

@@ -1,6 +1,5 @@
-"""Seeing a model: a matplotlib figure, or a page that works offline."""
+"""A page about a model that works offline."""
 
-from streamblr.report.charts import plot
 from streamblr.report.page import write
 
-__all__ = ["plot", "write"]
+__all__ = ["write"]

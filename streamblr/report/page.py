@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import matplotlib.style
 import numpy as np
 
-from streamblr.checkpoint import load_model
+from streamblr.checks.diagnostics import Diagnostics, diagnose
+from streamblr.design.settings import MissingWords
 from streamblr.errors import DataError, UsageError
-from streamblr.io.opening import text_options
-from streamblr.io.sources import discover
+from streamblr.io.scan import Scan
 from streamblr.io.writers import open_output, require_apart
 from streamblr.ledger.entries import Ledger
-from streamblr.report import charts
-from streamblr.report.diagnostics import Diagnostics, diagnose
-from streamblr.report.effects import Effects, Panel, Regression
-from streamblr.report.lettering import shortened
+from streamblr.loading import load_model
+from streamblr.plots import charts
+from streamblr.plots.effects import Effects, Panel, Regression
+from streamblr.plots.text import shortened
 from streamblr.report.markup import inline_svg, render
 from streamblr.report.provenance import provenance
-from streamblr.tables.coefficients import number
+from streamblr.results.formatting import number
+from streamblr.results.predictor import Predictor
 
 # What keeps the page small and quick for any model. It says so wherever it leaves something out.
 _MOST_TARGETS, _MOST_PANELS, _MOST_PAIRS = 6, 12, 10
@@ -116,7 +116,7 @@ def _page(effects: Effects, found: Diagnostics | None, ledger: Ledger) -> Contex
         "coefficients": _coefficients(effects),
         "groups": _groups(effects) if grouped else None,
         "checks": None if found is None else _checks(effects, found),
-        "read": provenance(ledger, effects.table),
+        "read": provenance(ledger, effects.snapshot),
     }
 
 
@@ -127,17 +127,19 @@ def write(
     *,
     level: float = 0.95,
     threads: int | None = None,
-    **text: Any,
+    missing_values: MissingWords = None,
+    **text: str | None,
 ) -> None:
     """Write the page atomically. Any sources are read once, and `text` takes the options of `fit` for them."""
-    model, inputs = load_model(checkpoint), discover(sources).sources if sources else []
-    require_apart(output, checkpoint, inputs)
+    model = load_model(checkpoint)
+    snapshot = model.snapshot(summaries=True, missing_values=missing_values)
+    scan = Scan.of(sources, snapshot.design, model.ledger.options, text, threads) if sources else None
+    require_apart(output, checkpoint, scan.inputs if scan else [])
     if output != "-" and not output.partition("?")[0].lower().endswith((".html", ".htm")):
         raise UsageError("`output=` must end in .html, or be '-' for standard output.")
-    effects, found = Effects(model, level), None
+    effects, found = Effects(snapshot, level), None
     # Opened first, so that a folder that cannot be written is found before a long pass.
     with open_output(output) as stream, matplotlib.style.context("default"):
-        options = text_options(model.ledger.options, text, model.settings.missing_values)
-        if sources and (found := diagnose(model.predictor(), inputs, options, threads)) is None:
+        if scan and (found := diagnose(Predictor(snapshot), scan)) is None:
             raise DataError("The sources hold no rows. Leave them out for a report on the model alone.")
         stream.write(render("page.html", _page(effects, found, model.ledger)).encode())

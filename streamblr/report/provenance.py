@@ -5,7 +5,7 @@ from os.path import commonprefix, dirname
 
 from streamblr.io.tail import Tail
 from streamblr.ledger.entries import Entry, Ledger
-from streamblr.tables.coefficients import Coefficients
+from streamblr.results.snapshot import Snapshot
 
 _MOST_FILES = 50
 
@@ -23,7 +23,7 @@ def _listing(sets: dict[str, list[Entry]]) -> dict[str, object]:
     return {"rows": rows, "cut_to": _MOST_FILES if is_cut else None}
 
 
-def provenance(ledger: Ledger, summary: Coefficients) -> dict[str, object]:
+def provenance(ledger: Ledger, snapshot: Snapshot) -> dict[str, object]:
     """What templates/provenance.html shows."""
     entries = sorted(ledger.entries, key=lambda entry: entry.path)
     # The page is for sharing, so paths start at the last folder that they have in common.
@@ -32,13 +32,13 @@ def provenance(ledger: Ledger, summary: Coefficients) -> dict[str, object]:
     for entry in entries:
         files[name := entry.path[start:].lstrip("/")].append(entry)
         folders[dirname(name)].append(entry)
-    missing = sorted(summary.missing.items(), key=lambda item: -item[1])
+    missing = sorted(snapshot.skipped.by_column.items(), key=lambda item: -item[1])
     by_folder = len(files) > _MOST_FILES and 1 < len(folders) < len(files)
     return {
-        "rows": summary.rows,
-        "skipped": summary.skipped,
+        "rows": snapshot.rows,
+        "skipped": snapshot.skipped.rows,
         "n_files": len(entries),
-        "rows_from_elsewhere": summary.rows - sum(entry.rows for entry in entries),
+        "rows_from_elsewhere": snapshot.rows - sum(entry.rows for entry in entries),
         "n_unended": sum(entry.tail in (Tail.CUT, Tail.WAITING) for entry in entries),
         "partly_read": None if ledger.unfinished is None else ledger.unfinished.path.rpartition("/")[2],
         "missing": [[name, f"{count:,}"] for name, count in missing],

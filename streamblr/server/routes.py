@@ -16,14 +16,14 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel
 
 from streamblr.errors import CheckpointError, StreamblrError, UndeterminedError
+from streamblr.groups.views import Group
 from streamblr.inference.prediction import quantile
 from streamblr.model import Model
+from streamblr.results.formatting import jsonable
 from streamblr.server import bodies
 from streamblr.server.bodies import Limits, Refusal, read, refusal, reply
 from streamblr.server.metrics import CONTENT_TYPE, Metrics
 from streamblr.server.store import Store
-from streamblr.tables.coefficients import jsonable
-from streamblr.tables.groups import Group
 
 log = logging.getLogger("streamblr")
 

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import hashlib
 import json
 import logging
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from streamblr.checkpoint import Writer, missing
 from streamblr.checkpoint.journal import AcceptedRequest, Journal
-from streamblr.checkpoint.writer import journal_of, journal_path
+from streamblr.checkpoint.reader import journal_of, journal_path
 from streamblr.design.columns import find_column
 from streamblr.errors import CheckpointError, DataError
+from streamblr.ledger.entries import JournalPosition
 from streamblr.model import Model
 from streamblr.server.bodies import Refusal, Rows, compact
 
@@ -83,22 +85,20 @@ class Store:
         self.rows_committed = self.rows_folded = self.commits = self.folds = self.failures = self.repeats = 0
 
     def _load(self) -> Model:
-        if (model := self._writer.load()) is None:
+        if (stored := self._writer.load()) is None:
             raise missing(self._writer.name)
-        return model
+        return Model.from_checkpoint(stored)
 
     def _placed(self, model: Model) -> Model:
-        model.ledger.journal = self._journal.id, self._last, False
+        model.ledger.journal = JournalPosition(self._journal.id, self._last)
         return model
 
     def _write(self, model: Model | None, *, serving: bool) -> int:
         """Save a model, by default the one on the disk with its journal, and return its last record."""
         model = model or self._load()
         assert model.ledger.journal is not None
-        journal, last, _ = model.ledger.journal
-        model.ledger.journal = journal, last, serving
-        self._writer.write(model)
-        return last
+        self._writer.write(replace(model.to_checkpoint(), journal=model.ledger.journal._replace(serving=serving)))
+        return model.ledger.journal.last
 
     async def update(self, rows: Rows, key: str | None, max_new_levels: int) -> bool:
         """Return once the rows are durable, and say whether an earlier request had brought them."""
@@ -176,11 +176,11 @@ class Store:
         fold = due and unfolded and self._folding is None and self._sound.is_set()
         # Copying many groups would hold up every request, so such a model is rebuilt from the disk in a thread.
         small = fold and (self.model.settings.by is None or len(self.model.groups) <= _MOST_GROUPS_COPIED)
-        copy = self._placed(Model.of(*self.model.__getstate__())) if small else None
+        frozen = self._placed(copy.copy(self.model)) if small else None
         if commit.records and not await self._commit(commit):
             return
         if fold:
-            self._folding = asyncio.create_task(self._fold(copy, self.rows_committed))
+            self._folding = asyncio.create_task(self._fold(frozen, self.rows_committed))
         if not self._sound.is_set() and not self._next.records:
             await self._rebuild()
 
@@ -210,7 +210,7 @@ class Store:
     async def _rebuild(self) -> None:
         self.model = await asyncio.to_thread(self._load)
         assert self.model.ledger.journal is not None
-        self._last = self.model.ledger.journal[1]
+        self._last = self.model.ledger.journal.last
         self._sound.set()
 
     async def _fold(self, model: Model | None, rows: int) -> None:

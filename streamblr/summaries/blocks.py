@@ -8,11 +8,12 @@ import numpy as np
 
 from streamblr.linalg import gram
 from streamblr.linalg.arrays import Array, Indices, scratch
+from streamblr.linalg.cholesky import Cholesky
 from streamblr.linalg.gram import Indicators
 from streamblr.linalg.thresholds import factors_groups_at_once
-from streamblr.runtime.threads import serial_blas
-from streamblr.summaries.dense import COUNT, LOG_WEIGHT, Summary
+from streamblr.runtime.blas import serial_blas
 from streamblr.summaries.forgetting import Forgetting
+from streamblr.summaries.summary import Summary
 
 
 @dataclass
@@ -79,8 +80,8 @@ def _shift(block: Block, weights: Array | None) -> Array:
     return shift
 
 
-def _summarise_one(block: Block, weights: Array | None) -> Summary:
-    """Overwrites the block. The caller fills in the counts."""
+def _factor(block: Block, weights: Array | None) -> Cholesky:
+    """Overwrites the block."""
     values, sparse, dropped = block.values, block.sparse, block.dropped
     if dropped is not None:
         gaps = np.flatnonzero(dropped != np.arange(len(dropped)))
@@ -98,19 +99,19 @@ def _summarise_one(block: Block, weights: Array | None) -> Summary:
         ones = block.width - len(shift)
         order = np.append(ones, block.order + (block.order >= ones))
         shift = np.append(np.zeros(ones), shift)[block.order]
-    return Summary.of_triangle(gram.factor(sparse, values, order), shift)
+    return Cholesky.of_shifted(gram.factor(sparse, values, order), shift)
 
 
-def _summarise_groups(block: Block, weights: Array | None, groups: Indices | None, n_groups: int) -> Summary:
+def _factor_groups(block: Block, weights: Array | None, groups: Indices | None, n_groups: int) -> Cholesky:
     if groups is None or n_groups == 1:
-        return _summarise_one(block, weights)[None]
+        return _factor(block, weights)[None]
     if factors_groups_at_once(len(block), block.width, n_groups):
         from streamblr.linalg.stacks import factor_stack
 
-        return Summary.of_triangle(*factor_stack(block.columns(), weights, groups, n_groups))
+        return Cholesky.of_shifted(*factor_stack(block.columns(), weights, groups, n_groups))
     members = members_of(groups, n_groups)
-    parts = [_summarise_one(block.take(rows), None if weights is None else weights[rows]) for rows in members]
-    return Summary.stack(parts)
+    parts = [_factor(block.take(rows), None if weights is None else weights[rows]) for rows in members]
+    return Cholesky.stack(parts)
 
 
 def _sparse_logs(weights: Array) -> Array:
@@ -138,12 +139,12 @@ def summarise(block: Block, forgetting: Forgetting, groups: Indices | None = Non
 
     def view(rows: Block, keep: Array | None) -> Summary:
         weights = block.weights if keep is None else keep if block.weights is None else keep * block.weights
-        summary = _summarise_groups(rows, weights, groups, n_groups)
+        summary = Summary.uncounted(_factor_groups(rows, weights, groups, n_groups))
         summary.rows[...] = total(None)
-        summary.cells[:, COUNT] = summary.rows if keep is None else total(keep)
+        summary.count[...] = summary.rows if keep is None else total(keep)
         if block.weights is not None:
             logs = _sparse_logs(block.weights) if groups is None and keep is None else np.log(block.weights)
-            summary.cells[:, LOG_WEIGHT] = total(logs if keep is None else logs * keep)
+            summary.log_weight[...] = total(logs if keep is None else logs * keep)
         return summary
 
     if not forgetting:

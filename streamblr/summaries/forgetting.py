@@ -11,16 +11,12 @@ import numpy as np
 
 from streamblr.errors import UsageError
 from streamblr.linalg.arrays import Array, Indices
-from streamblr.summaries.dense import Summary
+from streamblr.summaries.summary import FADED, Summary
 
 HalfLife = float | str | timedelta | np.timedelta64 | None
 
 _SECONDS = {"ms": 1e-3, "s": 1, "sec": 1, "second": 1, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
 _SECONDS |= {"d": 86400, "day": 86400, "w": 604800, "week": 604800}
-
-# A summary's last stack axis has these views. Without forgetting there is one, which serves as both.
-FADED = 0
-LIFETIME = -1  # never fades: it sets the automatic prior's scale, so that the prior does not fade either
 
 
 @dataclass(frozen=True)
@@ -83,7 +79,7 @@ class Forgetting:
     def _aged(self, summary: Summary, age: Array) -> Summary:
         keep = np.ones(summary.shape)
         keep[..., FADED] = self.keep(age[..., FADED])
-        return summary.faded(keep)
+        return summary.scaled(keep)
 
     def joined(self, earlier: Summary, later: Summary) -> Summary:
         """The summary of `earlier`'s rows followed by `later`'s. Shapes (..., views)."""

@@ -74,7 +74,7 @@ def signal_midway(rows, *_):
 streamblr.fit({str(folder)!r}, target="y", checkpoint={str(tmp_path / "m.blr")!r}, on_progress=signal_midway)
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == -number
-    assert streamblr.load(tmp_path / "m.blr").ledger.unfinished.tally.rows > 1_000_000
+    assert streamblr.load(tmp_path / "m.blr").ledger.unfinished.summary.rows > 1_000_000
     assert "partly read" in run("show", tmp_path / "m.blr", "--files").stderr
     assert_identical(streamblr.fit(folder, checkpoint=tmp_path / "m.blr"), expected)
 

@@ -228,14 +228,16 @@ def test_a_long_addition_to_a_log_resumes_midway(folder):
     fit(folder)
     append(folder / "log.csv", rows(100, 400_000, header=False))
     stop = threading.Event()
-    assert fit(folder, stop=stop, on_progress=lambda rows, *_: rows and stop.set()).ledger.unfinished.tally.rows
+    assert fit(folder, stop=stop, on_progress=lambda rows, *_: rows and stop.set()).ledger.unfinished.summary.rows
     assert_same(fit(folder), streamblr.fit(folder, target="y"), rtol=1e-6)
 
 
 def test_a_giant_row_group_resumes_midway(folder):
     write(folder / "a.parquet", numbers(4_100_000, features=1), row_group_size=5_000_000, use_dictionary=False)
     stop = threading.Event()
-    assert fit(folder, stop=stop, on_progress=lambda rows, *_: rows > 10**6 and stop.set()).ledger.unfinished.tally.rows
+    assert fit(
+        folder, stop=stop, on_progress=lambda rows, *_: rows > 10**6 and stop.set()
+    ).ledger.unfinished.summary.rows
     assert_identical(fit(folder, threads=1), streamblr.fit(folder, target="y"))
 
 

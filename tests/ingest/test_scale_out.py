@@ -166,12 +166,12 @@ def test_a_remote_checkpoint_is_not_replaced_under_a_rival(bucket):
     mine, theirs = fitted(numbers(10)), fitted(numbers(20))
     theirs.save(f"{uri}/theirs.blr")
     with Writer(f"{uri}/m.blr") as writer:
-        writer.save(mine)
-        writer.save(mine)
+        writer.save(mine.to_checkpoint())
+        writer.save(mine.to_checkpoint())
         assert "Another process" in run("tune", f"{uri}/m.blr", code=1).stderr
         filesystem.move(f"{uri[5:]}/theirs.blr", f"{uri[5:]}/m.blr")
         with pytest.raises(CheckpointError, match="Another writer has replaced"):
-            writer.save(mine)
+            writer.save(mine.to_checkpoint())
     assert streamblr.load(f"{uri}/m.blr").n_rows == 20
     assert [info.base_name for info in filesystem.get_file_info(fs.FileSelector(uri[5:]))] == ["m.blr"]
 

@@ -56,7 +56,7 @@ def test_fit_and_tune_fold_the_journal_and_serving_goes_on(serve, folder):
 
 def test_a_kill_between_save_and_trim_doubles_nothing():
     with Writer("m.blr") as writer:
-        writer.write(writer.load())
+        writer.write(streamblr.load("m.blr").to_checkpoint())
     assert count() == 8
 
 

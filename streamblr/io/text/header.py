@@ -3,13 +3,13 @@
 import re
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 from streamblr.design.columns import folded
 from streamblr.errors import DataError
 from streamblr.io.text.dialect import Dialect
 from streamblr.io.text.quotes import quoted_cell
+from streamblr.runtime.lazy import cached_property
 
 _DELIMITERS = ",\t;|"
 # The header is looked for among a few rows, and among more only if it is not there. Comments do not count.

@@ -1,0 +1,111 @@
+"""From the state of each released format to that of the next. docs/checkpoint-format.md describes the present one."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from streamblr.design.columns import columns_from_state
+from streamblr.design.labels import is_value, kept_apart
+from streamblr.design.settings import Settings
+from streamblr.design.terms import Design
+from streamblr.linalg.arrays import Array
+
+State = dict[str, Any]
+
+
+class Version1:
+    """It kept the groups that had only seen tables in one stack, and each of the others as a `member`.
+
+    Each becomes a stack. A member's tuning is kept, and its posterior is built again from that on first use.
+    """
+
+    def __init__(self, values: Array) -> None:
+        self._values = values
+
+    def _array(self, stored: State) -> Array:
+        return self._values[stored["at"] : stored["at"] + math.prod(stored["shape"])].reshape(stored["shape"])
+
+    def _summary(self, stored: State) -> State:
+        """Its cells were three counts, the weight, the clock, and the rest of the factor."""
+        cells = self._array(stored)
+        return {
+            "width": stored["width"],
+            "counts": cells[..., [0, 1, 2, 4]],
+            "factor": np.delete(cells, [0, 1, 2, 4], -1),
+        }
+
+    def _part(self, stored: State | None) -> State | None:
+        """One group's settled or recent summary."""
+        return stored and {"groups": [0]} | self._summary(stored | {"shape": [1, *stored["shape"]]})
+
+    def _tuning(self, stored: State, automatic: bool) -> State:
+        noise_sd, scales, level_scales = (self._array(stored[name]) for name in ("noise_sd", "scales", "level_scales"))
+        numeric = np.full((len(scales), 1), np.inf) if automatic else scales[:, :1]
+        return {"noise_sd": noise_sd, "scales": scales, "family_scales": np.hstack([numeric, level_scales])}
+
+    def _member(self, stored: State, automatic: bool) -> State:
+        store = {
+            "blocks": [stored["blocks"]],
+            "settled": self._part(stored["settled"]),
+            "recent": self._part(stored["recent"]),
+        }
+        solver: State = {"widened_at": [stored["widened_at"]], "held": [0], "left": [stored["left"]], "current": []}
+        solver["tuning"] = self._tuning(stored["tuning"], automatic)
+        return {"levels": stored["levels"], "posterior": {"groups": 1, "store": store, "solver": solver}}
+
+    def _stacked(self, stored: State) -> State:
+        count = len(stored["keys"])
+        settled = {"groups": np.arange(count)} | self._summary(stored["summary"])
+        store = {"blocks": np.zeros(count), "settled": settled, "recent": None}
+        solver = {"widened_at": np.zeros(count), "held": [], "left": [], "current": []}
+        return {"levels": stored["levels"], "posterior": {"groups": count, "store": store, "solver": solver}}
+
+    def _groups(self, stored: State, design: Design) -> State:
+        stacked, members, by = stored["stacked"], stored["members"], design.settings.by
+        stacks = [] if by is None else [self._stacked(stacked)]
+        places = [[0, group] for group in range(len(stacked["keys"]))]
+        for member in members.values():
+            places.append([len(stacks), 0])
+            stacks.append(self._member(member, design.settings.prior.automatic))
+        keys = [*stacked["keys"], *members]
+        # Every spelling was a level of its own, and those that the model already holds twice stay so.
+        apart = kept_apart(by or "", keys)
+        for t, term in enumerate(design.sparse):
+            for i, factor in enumerate(term.categorical):
+                apart |= kept_apart(factor.name, (level[i] for stack in stacks for level in stack["levels"][t]))
+        return {"stacks": stacks, "keys": keys, "places": places, "skipped": _skipped(stacked), "apart": apart}
+
+    def _unfinished(self, stored: State | None) -> State | None:
+        if stored is None:
+            return None
+        rows = stored.pop("tally")
+        labels = [*rows["keys"], *(text for own in rows["levels"] for level in own for text in level)]
+        if len(stored["cursor"]) == 2 and any(map(is_value, labels)):
+            return (
+                None  # this part of a text file was read with 3.0 as 3, and the rest would not be, so it starts again
+            )
+        summary = self._summary(rows["summary"])
+        return stored | {
+            "summary": {"keys": rows["keys"], "levels": rows["levels"], "summary": summary, "skipped": _skipped(rows)}
+        }
+
+    def migrated(self, manifest: State) -> State:
+        ledger, stored = manifest["ledger"], manifest["state"]
+        state = {"settings": manifest["settings"], "columns": {}, "groups": None, "arrays": manifest["unnamed"]}
+        if stored is not None:
+            # Without a zone, hours were told in UTC.
+            state["columns"] = {
+                name: column | {"zone": column["zone"] or "UTC"} if column["kind"] == "time" else column
+                for name, column in stored["columns"].items()
+            }
+            columns = columns_from_state(state["columns"])
+            state["groups"] = self._groups(stored, Design(Settings.from_state(state["settings"]), columns))
+        ledger["unfinished"] = self._unfinished(ledger["unfinished"])
+        return state | {"journal": ledger.pop("journal"), "ledger": ledger}
+
+
+def _skipped(stored: State) -> State:
+    return {"rows": stored["skipped"], "by_column": stored["missing"]}

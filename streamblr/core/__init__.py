@@ -1,1 +1,0 @@
-"""Numerics on unnamed columns: summaries, priors and posteriors."""

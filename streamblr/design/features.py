@@ -1,0 +1,123 @@
+"""A design's coefficients for the levels met so far: their names, their order, and each level's place."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from streamblr.design.labels import Apart, level_of, name_identity, name_of
+from streamblr.design.terms import Design, Level, Levels, Term, in_order
+from streamblr.inference.layout import INTERCEPT, NUMERIC, Layout
+from streamblr.inference.penalty import Unseen
+from streamblr.linalg.arrays import Indices
+from streamblr.runtime.lazy import cached_property
+
+
+class Features:
+    """`spelled` has the levels as the sources wrote them, and `levels` has one for each coefficient.
+
+    Summaries keep a column for each spelling, because a later source may show that two of them are different
+    levels. That makes the model the same in any order of files and merges.
+    """
+
+    def __init__(self, design: Design, spelled: Levels, apart: Apart) -> None:
+        self.design, self.spelled, self.apart = design, spelled, apart
+        self._named = [self._names(term, own) for term, own in zip(design.sparse, spelled, strict=True)]
+        self.levels = [
+            own if named == own else in_order(set(named)) for own, named in zip(spelled, self._named, strict=True)
+        ]
+        self.count = design.features(self.levels)
+        spans = zip(design.terms, design.spans(self.levels), strict=True)
+        self.starts = [span.start for term, span in spans if term.categorical]  # of each categorical term
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Features, (self.design, self.spelled, self.apart)
+
+    def _names(self, term: Term, spelled: list[Level]) -> list[Level]:
+        columns = []
+        for i, factor in enumerate(term.categorical):
+            spellings = defaultdict(set)
+            for level in spelled:
+                spellings[level_of(factor.name, level[i], self.apart)].add(level[i])
+            names = {text: name_of(level, texts) for level, texts in spellings.items() for text in texts}
+            columns.append([names[level[i]] for level in spelled])
+        return list(zip(*columns, strict=True))
+
+    def identify(self, term: int, level: Level) -> Level:
+        """What all the spellings of a level of one of the categorical terms have in common."""
+        factors = self.design.sparse[term].categorical
+        return tuple([level_of(factor.name, text, self.apart) for factor, text in zip(factors, level, strict=True)])
+
+    @cached_property
+    def _codes(self) -> list[dict[Level, int]]:
+        return [{self.identify(term, level): i for i, level in enumerate(own)} for term, own in enumerate(self.levels)]
+
+    def code(self, term: int, level: Level) -> int:
+        """A level's place among those of its term, however it is spelled, or -1 if it has no coefficient."""
+        return self._codes[term].get(self.identify(term, level), -1)
+
+    @cached_property
+    def _labels(self) -> list[list[set[str]]]:
+        return [list(map(set, zip(*codes, strict=True))) for codes in self._codes]
+
+    def has_label(self, term: int, factor: int, text: str) -> bool:
+        """Whether any level of a term has this one for one of its factors."""
+        name, labels = self.design.sparse[term].categorical[factor].name, self._labels[term]
+        return bool(labels) and level_of(name, text, self.apart) in labels[factor]
+
+    def unseen(self, term: int, level: Level, value: Any) -> Unseen:
+        own = self.design.sparse[term]
+        return Unseen(own.level_name(level), value, own.name, 1 + term)
+
+    @cached_property
+    def ties(self) -> Indices:
+        """For each column of a summary, the feature or target that it belongs to."""
+        return self.design.positions(self._named, self.levels, len(self.design.targets))
+
+    @cached_property
+    def layout(self) -> Layout:
+        design, settings = self.design, self.design.settings
+        names, terms, families = [INTERCEPT], [INTERCEPT], []
+        each = enumerate(self.levels, 1)
+        for term in design.terms:
+            family, own = next(each) if term.categorical else (NUMERIC, [])
+            if term.categorical:
+                added = [term.level_name(level) for level in own]
+            else:
+                added = [f"{term.name}[{i}]" for i in range(term.width)] or [term.name]
+            names += added
+            terms += [term.name] * len(added)
+            families += [family] * len(added)
+        return Layout(
+            intercept=settings.intercept,
+            targets=len(design.targets),
+            names=names,
+            terms=terms,
+            families=np.array(families, np.intp),
+            categorical=tuple(term.name for term in design.sparse),
+            contrasts=() if settings.prior.automatic else tuple(self._contrasts()),
+            grouped=settings.by is not None,
+            identity=name_identity,
+        )
+
+    def _contrasts(self) -> list[tuple[Indices, Indices]]:
+        """A categorical term's columns add up to those of each simpler term with the same numeric part."""
+        design, each = self.design, iter(self.levels)
+        blocks: list[tuple[set[str], list[str], list[Level], range]] = []
+        if design.settings.intercept:
+            blocks.append((set(), [], [()], range(-1, 0)))
+        for term, span in zip(design.terms, design.spans(self.levels), strict=True):
+            names = [factor.name for factor in term.categorical]
+            blocks.append(({factor.name for factor in term.numeric}, names, next(each) if names else [()], span))
+        blocks.sort(key=lambda block: len(block[1]))
+        contrasts = []
+        for i, (numeric, names, own, span) in enumerate(blocks):
+            for other_numeric, other_names, _, other in blocks[:i] if names else []:
+                if other_numeric == numeric:
+                    margins = defaultdict(list)
+                    for level, feature in zip(own, span, strict=True):
+                        margins[tuple(v for n, v in zip(names, level, strict=True) if n in other_names)].append(feature)
+                    contrasts += [(1 + np.array(margin), 1 + np.array(other, np.intp)) for margin in margins.values()]
+        return contrasts

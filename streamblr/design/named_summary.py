@@ -1,0 +1,175 @@
+"""The summary of some named rows: one for each group, with the levels, and counts of the rows that were skipped."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from streamblr.design.chunks import Chunk, encode
+from streamblr.design.labels import Apart, kept_apart
+from streamblr.design.terms import Design, Levels, united
+from streamblr.errors import DataError
+from streamblr.runtime.lazy import cached_property
+from streamblr.runtime.threads import thread_map
+from streamblr.summaries.blocks import summarise
+from streamblr.summaries.summary import FADED, Summary
+
+# The summaries of groups that share their levels may take this many bytes.
+MOST_BYTES = 2 << 30
+
+
+def require_groups(design: Design, count: int) -> None:
+    if count > (limit := design.settings.max_groups):
+        raise DataError(
+            f"{design.settings.by!r} has more than the limit of {limit:,} groups. If it is an ID, "
+            f"choose another `by=`; otherwise raise `max_groups=`."
+        )
+
+
+def require_memory(design: Design, groups: int, levels: Levels) -> None:
+    width = design.features(levels) + len(design.targets)
+    if groups > 1 and groups * design.settings.forgetting.views * 8 * width**2 > MOST_BYTES:
+        raise DataError(
+            f"{groups:,} groups of {width:,} coefficients exceed the limit of {MOST_BYTES >> 30} GiB of "
+            f"summaries. Use fewer levels, or split the groups over several checkpoints."
+        )
+
+
+def extended(design: Design, summary: Summary, own: Levels, levels: Levels) -> Summary:
+    """A summary over its `own` levels, laid out over all `levels`."""
+    targets = len(design.targets)
+    width = design.features(levels) + targets
+    return summary if summary.width == width else summary.extended(design.positions(own, levels, targets), width)
+
+
+def trimmed(design: Design, summary: Summary, levels: Levels, used: Any = None) -> tuple[Summary, Levels]:
+    """A summary of shape (groups, views) without the levels that no group has `used`, and the levels that stay."""
+    used = summary.used().any(axis=0) if used is None else used
+    spans = [span for term, span in zip(design.terms, design.spans(levels), strict=True) if term.categorical]
+    own = [[level for level, i in zip(*pair, strict=True) if used[i]] for pair in zip(levels, spans, strict=True)]
+    return summary.selected(design.positions(own, levels, len(design.targets))), own
+
+
+def levels_from_state(state: list[list[list[str]]]) -> Levels:
+    return [list(map(tuple, own)) for own in state]
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """The rows that lacked a value, and how many lacked each column's."""
+
+    rows: int = 0
+    by_column: Counter[str] = field(default_factory=Counter)
+
+    def __add__(self, other: Skipped) -> Skipped:
+        return Skipped(self.rows + other.rows, self.by_column + other.by_column) if other.rows else self
+
+    def __sub__(self, other: Skipped) -> Skipped:
+        return Skipped(self.rows - other.rows, self.by_column - other.by_column)
+
+    def to_state(self) -> dict[str, Any]:
+        return {"rows": self.rows, "by_column": dict(sorted(self.by_column.items()))}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Skipped:
+        return cls(state["rows"], Counter(state["by_column"]))
+
+
+_NONE_SKIPPED = Skipped()
+
+
+class NamedSummary:
+    """`summary` has the shape (groups, views), over the levels of all groups. A model without groups has the key ''.
+
+    Keys and levels are as the source spelled them.
+    """
+
+    def __init__(self, keys: list[str], levels: Levels, summary: Summary, skipped: Skipped = _NONE_SKIPPED) -> None:
+        self.keys, self.levels, self.skipped = keys, levels, skipped
+        self._stack = summary  # may have room for more groups
+
+    @classmethod
+    def empty(cls, design: Design, skipped: Skipped = _NONE_SKIPPED) -> NamedSummary:
+        width = design.dense_width + len(design.targets)
+        return cls([], design.no_levels(), Summary.empty(width, 0, design.settings.forgetting.views), skipped)
+
+    @classmethod
+    def of(cls, design: Design, chunks: Iterable[Chunk], threads: int | None = 1) -> NamedSummary:
+        """Each chunk is let go before the next is read, so that one piece of memory stays in cache for all."""
+        total = None
+        for part, source in thread_map(lambda chunk: (cls._of_chunk(design, chunk), chunk.source), chunks, threads):
+            if total is None:
+                total = part
+            else:
+                total.absorb(design, part, source)
+        return total or cls.empty(design)
+
+    @classmethod
+    def _of_chunk(cls, design: Design, chunk: Chunk) -> NamedSummary:
+        rows = encode(design, chunk, learning=True)
+        skipped = Skipped(rows.skipped, Counter(rows.missing)) if rows.skipped else _NONE_SKIPPED
+        if not rows.keys:
+            return cls.empty(design, skipped)
+        require_groups(design, len(rows.keys))
+        require_memory(design, len(rows.keys), rows.levels)
+        summary = summarise(rows.block, design.settings.forgetting, rows.groups, len(rows.keys))
+        return cls(rows.keys, rows.levels, summary, skipped)
+
+    def to_state(self) -> dict[str, Any]:
+        summary, skipped = self.summary.to_state(), self.skipped.to_state()
+        return {"keys": list(self.keys), "levels": self.levels, "summary": summary, "skipped": skipped}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> NamedSummary:
+        summary, skipped = Summary.from_state(state["summary"]), Skipped.from_state(state["skipped"])
+        return cls(state["keys"], levels_from_state(state["levels"]), summary, skipped)
+
+    @property
+    def summary(self) -> Summary:
+        return self._stack if len(self._stack) == len(self.keys) else self._stack[: len(self.keys)]
+
+    @property
+    def rows(self) -> int:
+        return int(self._stack.rows[:, FADED].sum())
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {key: i for i, key in enumerate(self.keys)}
+
+    def kept_apart(self, design: Design) -> Apart:
+        """The numbers that these rows spell in more than one way."""
+        found = [] if design.settings.by is None else [kept_apart(design.settings.by, self.keys)]
+        for term, levels in zip(design.sparse, self.levels, strict=True):
+            for i, factor in enumerate(term.categorical):
+                found.append(kept_apart(factor.name, (level[i] for level in levels)))
+        return frozenset().union(*found)
+
+    def absorb(self, design: Design, later: NamedSummary, source: str) -> None:
+        """Add the rows that follow, taking over `later`'s memory. Past a limit, nothing changes."""
+        if later.keys and not self.keys:
+            self.keys, self.levels, self._stack = list(later.keys), later.levels, later.summary
+        elif later.keys:
+            levels = united(self.levels, later.levels)
+            design.require_room(levels, source)
+            new = [] if later.keys == self.keys else [key for key in later.keys if key not in self._places]
+            require_groups(design, len(self.keys) + len(new))
+            require_memory(design, len(self.keys) + len(new), levels)
+            theirs = extended(design, later.summary, later.levels, levels)
+            self._stack, self.levels = extended(design, self._stack, self.levels, levels), levels
+            if later.keys == self.keys:
+                self._stack = design.settings.forgetting.joined(self.summary, theirs)
+            else:
+                self._add_groups(new)
+                at = np.fromiter(map(self._places.__getitem__, later.keys), np.intp, len(later.keys))
+                self._stack[at] = design.settings.forgetting.joined(self._stack[at], theirs)
+        self.skipped += later.skipped
+
+    def _add_groups(self, keys: list[str]) -> None:
+        if (count := len(self.keys) + len(keys)) > len(self._stack):
+            self._stack = self._stack.padded(count + len(self.keys) // 4)
+        self._places.update((key, i) for i, key in enumerate(keys, len(self.keys)))
+        self.keys += keys

@@ -1,0 +1,74 @@
+"""From a dict or a parsed event to a row of features."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from streamblr.design.events import Event, Row
+from streamblr.design.features import Features
+from streamblr.design.labels import identity, label
+from streamblr.inference.penalty import Unseen
+from streamblr.linalg.arrays import Array
+
+# What the quick route raises for a row that needs the careful one, which converts it or names its fault.
+NOT_PLAIN = (KeyError, TypeError, ValueError, IndexError, OverflowError, struct.error)
+
+
+def _never_plain(_: Row) -> Array:
+    raise TypeError
+
+
+class RowEncoder:
+    """Every row is written into the same memory, so it lasts until the next.
+
+    `plain(row)` is the quick route, for a dict of numbers and known levels. It raises NOT_PLAIN on any other.
+    """
+
+    def __init__(self, features: Features) -> None:
+        self._features, self._x = features, np.zeros(features.count)
+        self._memory: Any = self._x.data
+        spans = zip(features.design.terms, features.design.spans(features.levels), strict=True)
+        # One call writes the numbers and, as padding, zeros over the indicators.
+        codes = "".join(f"{8 * len(span)}x" if term.categorical else f"{len(span)}d" for term, span in spans)
+        self._pack = struct.Struct("=" + codes).pack_into
+        self.plain = self._plain_reader() if features.design.has_plain_rows else _never_plain
+
+    def _places(self, term: int) -> dict[Any, int]:
+        """The values that are known to find a level, each put to the same rule as on the careful route."""
+        features, name = self._features, self._features.design.sparse[term].name
+        values: list[Any] = [text for (text,) in features.spelled[term]]
+        # Python takes 1, 1.0 and True for one key, so they are listed only where they are one level.
+        whole = (shared for text in values if (shared := identity(text)).removeprefix("-").isdecimal())
+        numbers = [int(shared) for shared in whole if (name, shared) not in features.apart]
+        codes = {value: features.code(term, (str(label(value)),)) for value in values + numbers}
+        return {value: features.starts[term] + code for value, code in codes.items() if code >= 0}
+
+    def _plain_reader(self) -> Callable[[Row], Array]:
+        design, pack, memory, x = self._features.design, self._pack, self._memory, self._x
+        names = [term.name for term in design.dense]
+        numbers = itemgetter(*names) if len(names) > 1 else lambda row: [row[name] for name in names]
+        places = [(term.name, self._places(i)) for i, term in enumerate(design.sparse)]
+
+        def read(row: Row) -> Array:
+            pack(memory, 0, *numbers(row))
+            for name, place in places:
+                memory[place[row[name]]] = 1.0
+            return x
+
+        return read
+
+    def encode(self, event: Event) -> tuple[Array, list[Unseen]]:
+        """The features, and the event's levels that have no coefficient."""
+        features, unseen = self._features, []
+        self._pack(self._memory, 0, *event.numbers)
+        for term, (level, value) in enumerate(event.levels):
+            if (code := features.code(term, level)) < 0:
+                unseen.append(features.unseen(term, level, value))
+            else:
+                self._x[features.starts[term] + code] = value
+        return self._x, unseen

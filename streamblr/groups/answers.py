@@ -1,0 +1,38 @@
+"""Predictions and Thompson draws at events."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from streamblr.design.events import Event
+from streamblr.design.labels import name_identity
+from streamblr.groups.store import GroupStore
+from streamblr.inference.penalty import Unseen
+from streamblr.inference.prediction import Prediction
+from streamblr.linalg.arrays import Array
+
+
+def predict(store: GroupStore, event: Event) -> Prediction:
+    stack, group = store.answering(event.key)
+    x, unseen = stack.encoder.encode(event)
+    return stack.posterior.predict(x, unseen, group)
+
+
+def draw(store: GroupStore, events: Sequence[Event], count: int, random: np.random.Generator) -> Array:
+    """(targets, count, rows). Rows of one group share each draw, also of a level that has only its prior."""
+    means = np.empty((len(store.design.targets), count, len(events)))
+    rows_of = defaultdict(list)
+    for row, event in enumerate(events):
+        rows_of[store.key(event.key)].append(row)
+    for rows in rows_of.values():
+        stack, group = store.answering(events[rows[0]].key)
+        features, unseen = np.empty((len(rows), stack.features.count)), dict[str, Unseen]()
+        for i, row in enumerate(rows):
+            features[i], columns = stack.encoder.encode(events[row])
+            for column in columns:
+                shared = unseen.setdefault(name_identity(column.name), column._replace(value=np.zeros(len(rows))))
+                shared.value[i] = column.value
+        posterior = stack.posterior.posterior(group).require_determined()
+        means[:, :, rows] = posterior.draw_lines(features, list(unseen.values()), count, random)
+    return means

@@ -1,0 +1,28 @@
+"""How a `Solver` lays out its arrays, and what passes between it and the row kernels."""
+
+# The cells for one group and target, which the row kernels index directly.
+STATUS = 0  # of the whole group, in its first target's cells
+COUNT = 1  # the rows, after forgetting
+FREE = 2  # the degrees of freedom that flat coefficients use
+NOISE_SD = 3  # NaN where it is integrated out
+PRIOR_LEFT = 4  # log2 of the share of the prior that has not faded with the data
+FACTOR = 5  # from here: the `Cholesky` of the data and the prior together
+
+# The values of STATUS. Each implies the one before it, from CURRENT on.
+STALE = 0
+CURRENT = 1
+DETERMINED = 2
+QUICK = 3  # the factor alone gives a prediction
+
+# The cells of one group's schedule.
+HELD = 0
+LEFT = 1  # rows until the prior is tuned again
+WIDENED_AT = 2  # the rows before the last new level
+DORMANT = 3  # from here: the value of each feature that the tuning has never seen vary, and NaN for the others
+
+# What the row kernel returns. In all but the first case it has changed nothing.
+DONE = 0
+REFUSED = 1  # a value is unusable
+UNPREPARED = 2  # the factor is stale
+FULL = 3  # the recent summary should be settled
+WOKEN = 4  # a dormant feature differs in this row

@@ -1,0 +1,306 @@
+"""Keeping posteriors current as rows arrive.
+
+Reading a posterior off a summary costs O(d^3): tune the prior, and fold it in. So the solver keeps that folded
+factor, and each row updates it in O(d^2) beside the summary, until the prior is due to be tuned again.
+
+Once a row has gone into it, the factor and its tuning are `HELD`: they are state, and go into checkpoints. Until
+then they are a pure function of the summary, so building them early, as reading does, changes no later result.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from streamblr.inference import evidence
+from streamblr.inference.cells import (
+    COUNT,
+    CURRENT,
+    DETERMINED,
+    DORMANT,
+    FACTOR,
+    FREE,
+    HELD,
+    LEFT,
+    NOISE_SD,
+    PRIOR_LEFT,
+    QUICK,
+    STALE,
+    STATUS,
+    WIDENED_AT,
+)
+from streamblr.inference.layout import NUMERIC
+from streamblr.inference.penalty import Penalty, Tuning, Unseen
+from streamblr.inference.posterior import Posterior
+from streamblr.linalg import triangles
+from streamblr.linalg.arrays import Array, Indices
+from streamblr.linalg.cholesky import Cholesky, cell_count
+from streamblr.runtime.blas import serial_blas
+from streamblr.runtime.lazy import LazyModule
+from streamblr.summaries.store import SummaryStore, Which
+from streamblr.summaries.summary import FADED, LIFETIME, Summary
+
+_NARROW = 32
+_NO_PRIORS = np.empty((0, 0))
+
+if TYPE_CHECKING:
+    from streamblr.inference import row_prediction
+else:
+    row_prediction = LazyModule("streamblr.inference.row_prediction")
+
+
+def _rows_between_tunings(age: float, features: int) -> float:
+    """An eighth of the rows since the last new level, within bounds that keep the O(d^3) amortised to O(d^2).
+
+    A wide model first doubles its rows. The upper bound limits how long the prior can lag behind the data.
+    """
+    shortest = min(age, features) if features > _NARROW else 1
+    return max(1.0, shortest, min(age // 8, max(2048, 64 * features)))
+
+
+@serial_blas
+def solve(penalty: Penalty, views: Summary, tuning: Tuning | None = None) -> Posterior:
+    """The posteriors for summaries of shape (groups, views). Each group's targets are neighbours in the stack."""
+    targets = penalty.layout.targets
+    if penalty.layout.grouped:
+        penalty = penalty.for_columns(views.used())
+    data = views[:, FADED].per_target(targets)
+    if tuning is None:
+        tuning = evidence.tune(penalty, data, views[:, LIFETIME].per_target(targets) if views.shape[1] > 1 else data)
+    factor = data.factor.merged(penalty.factor(tuning, data.factor))
+    return Posterior(penalty, tuning, factor, data.rows.copy(), data.count.copy(), data.log_weight.copy())
+
+
+@dataclass(frozen=True, eq=False)
+class Solver:
+    """The posteriors for each group of a `SummaryStore`, which the methods that need it are given."""
+
+    penalty: Penalty
+    tuning: Tuning  # of shape (groups, targets)
+    cells: Array  # (groups, targets, FACTOR + those of a factor)
+    schedules: Array  # (groups, DORMANT + features)
+    _faded_priors: dict[int, Array] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, penalty: Penalty, groups: int) -> Solver:
+        """Memory that is never written costs nothing, so neither does a group that only ever sees blocks."""
+        layout = penalty.layout
+        cells = np.zeros((groups, layout.targets, FACTOR + cell_count(1 + layout.features)))
+        schedules = np.zeros((groups, DORMANT + layout.features))
+        return cls(penalty, Tuning.blank(layout, groups, layout.targets), cells, schedules)
+
+    def to_state(self) -> dict[str, Any]:
+        held = self._held(slice(None))
+        current = held[self.cells[held, 0, STATUS] != STALE]
+        return {
+            "widened_at": self.schedules[:, WIDENED_AT].copy(),
+            "held": held,
+            "left": self.schedules[held, LEFT],
+            "tuning": self.tuning.each(lambda values: values[held])._asdict(),
+            "current": current,
+            "figures": self.cells[current, :, COUNT:FACTOR],
+            "factors": self._factors()[current].packed(),
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], penalty: Penalty, store: SummaryStore) -> Solver:
+        solver, (held, current) = (
+            cls.of(penalty, len(store)),
+            (np.array(state[name], np.intp) for name in ("held", "current")),
+        )
+        solver.schedules[:, WIDENED_AT] = state["widened_at"]
+        solver.schedules[held, HELD], solver.schedules[held, LEFT] = 1.0, state["left"]
+        for name, values in solver.tuning._asdict().items() if len(held) else ():
+            values[held] = state["tuning"][name]
+        if len(current):
+            solver.cells[current, 0, STATUS], solver.cells[current, :, COUNT:FACTOR] = CURRENT, state["figures"]
+            solver._factors()[current] = Cholesky.unpacked(state["factors"], 1 + penalty.layout.features)
+            solver.schedules[current, DORMANT:] = solver._dormant(store, current)
+        return solver
+
+    def __getitem__(self, groups: Indices) -> Solver:
+        """A copy of some groups."""
+        some = Solver.of(self.penalty, len(groups))
+        some._copy(np.arange(len(groups)), self, groups)
+        return some
+
+    def __setitem__(self, groups: Indices, other: Solver) -> None:
+        self._copy(groups, other, np.arange(len(groups)))
+
+    def _copy(self, groups: Indices, other: Solver, theirs: Indices) -> None:
+        self._faded_priors.clear()
+        self.schedules[groups] = other.schedules[theirs]
+        for mine, values in zip(self.tuning, other.tuning, strict=True):
+            mine[groups] = values[theirs]
+        current = other.cells[theirs, 0, STATUS] != STALE
+        self.cells[groups[~current], 0, STATUS] = STALE
+        self.cells[groups[current]] = other.cells[theirs[current]]
+
+    def padded(self, length: int) -> Solver:
+        """With new groups at the end."""
+        longer = Solver.of(self.penalty, length)
+        longer[np.arange(len(self.cells))] = self
+        return longer
+
+    def under(self, penalty: Penalty) -> Solver:
+        """For the same rows under another prior."""
+        solver = Solver.of(penalty, len(self.cells))
+        solver.schedules[:, WIDENED_AT] = self.schedules[:, WIDENED_AT]
+        return solver
+
+    def extended(self, penalty: Penalty, positions: Indices | None, store: SummaryStore) -> Solver:
+        """For a layout with more features, among which the present ones lie at `positions`.
+
+        New levels join each held factor in O(d^2). Without `positions`, nothing is held any longer.
+        """
+        solver, layout = Solver.of(penalty, len(self.cells)), penalty.layout
+        solver.schedules[:, WIDENED_AT] = store.rows(slice(None))
+        if positions is None or not len(held := self._held(slice(None))):
+            return solver
+        new = np.setdiff1d(np.arange(layout.features), positions)
+        solver.schedules[held, :WIDENED_AT] = self.schedules[held, :WIDENED_AT]
+        solver.schedules[held[:, None], DORMANT + positions] = self.schedules[held, DORMANT:]
+        scales = np.empty((len(held), layout.targets, 1 + layout.features))
+        scales[..., np.append(0, 1 + positions)] = self.tuning.scales[held]
+        scales[..., 1 + new] = self.tuning.family_scales[held][..., layout.families[new]]
+        tuning = self.tuning.each(lambda values: values[held])._replace(scales=scales)
+        for mine, values in zip(solver.tuning, tuning, strict=True):
+            mine[held] = values
+        if not penalty.flat[1 + new].any():  # a flat level changes the constraints, so such factors are built afresh
+            factors = self._factors()[held].extended(np.append(positions, layout.features), 1 + layout.features)
+            roots = penalty.root[1 + new] * scales[..., 1 + new] * np.exp2(self.cells[held, :, PRIOR_LEFT, None] / 2)
+            factors.triangle[..., new, new] = roots
+            factors.triangle[..., new, -1] = roots * penalty.means[:, 1 + new]
+            solver.cells[held, :, :FACTOR], solver._factors()[held] = self.cells[held, :, :FACTOR], factors
+        return solver
+
+    def buffers(self) -> tuple[Array, Array]:
+        """For the row kernels."""
+        return self.cells, self.schedules
+
+    def _factors(self) -> Cholesky:
+        return Cholesky(self.cells[..., FACTOR:], 1 + self.penalty.layout.features)
+
+    def _held(self, groups: Which) -> Indices:
+        return np.flatnonzero(self.schedules[groups, HELD])
+
+    def _tuning_of(self, group: int) -> Tuning:
+        return self.tuning.each(lambda values: values[group].copy())
+
+    def _dormant(self, store: SummaryStore, groups: Which) -> Array:
+        """Levels without a row, and numeric columns that give the automatic prior no scale yet."""
+        layout = self.penalty.layout
+        constants = store.constants(groups, centred=layout.intercept)[:, : layout.features]
+        scaled = self.penalty.prior.automatic & (store.rows(groups) > 0)[:, None]
+        return np.where(np.where(layout.families == NUMERIC, scaled, constants == 0), constants, np.nan)
+
+    def _penalty_of(self, group: int) -> Penalty:
+        return self.penalty.for_columns(self.schedules[group, None, DORMANT:] != 0)
+
+    def release(self, groups: Which) -> None:
+        """After a block: the prior will be tuned to all the rows."""
+        self.cells[groups, 0, STATUS] = STALE
+        self.schedules[groups, HELD] = 0.0
+
+    def refresh(self, group: int) -> None:
+        """Have the factor built again under the same tuning, which clears the rounding that it has gathered."""
+        self.cells[group, 0, STATUS] = STALE
+
+    def hold(self, store: SummaryStore, group: int) -> None:
+        self.prepare(store, group)
+        self.schedules[group, HELD] = 1.0
+
+    def prepare(self, store: SummaryStore, group: int) -> Posterior | None:
+        """Build the group's factor if it is stale, and in that case return its posterior."""
+        cells, schedule, one = self.cells[group], self.schedules[group], slice(group, group + 1)
+        if cells[0, STATUS] != STALE:
+            return None
+        posterior = solve(self.penalty, store.read(one), self._tuning_of(group) if schedule[HELD] else None)
+        if not schedule[HELD]:
+            for mine, values in zip(self.tuning, posterior.tuning, strict=True):
+                mine[group] = values
+            left = _rows_between_tunings(posterior.rows[0] - schedule[WIDENED_AT], self.penalty.layout.features)
+            schedule[LEFT] = left if self.penalty.prior.tuned else math.inf
+        schedule[DORMANT:] = self._dormant(store, one)[0]
+        self._faded_priors.pop(group, None)
+        self._factors()[group] = posterior.factor
+        cells[:, COUNT], cells[:, FREE] = posterior.count, posterior.penalty.free
+        cells[:, NOISE_SD], cells[:, PRIOR_LEFT] = posterior.tuning.noise_sd, 0.0
+        cells[0, STATUS] = CURRENT  # last, so that an interrupt leaves it stale
+        return posterior
+
+    def wake(self, store: SummaryStore, group: int, x: Array, weight: float) -> None:
+        """Get ready for the first row that has a level, or that differs in a column that was constant."""
+        layout, schedule = self.penalty.layout, self.schedules[group]
+        gap = np.abs(x[: layout.features] - schedule[DORMANT:])
+        numeric, levels = (gap > 0) & (layout.families == NUMERIC), (gap > 0) & (layout.families != NUMERIC)
+        schedule[DORMANT:][gap > 0] = np.nan
+        self._faded_priors.pop(group, None)
+        if numeric.any():  # the row gives the column's prior its scale
+            sizes = np.where(numeric, gap * math.sqrt(weight), 1.0)
+            triangles.diagonal(self._factors()[group].triangle)[:, :-1] *= sizes
+            self.tuning.scales[group, :, 1:] *= sizes
+        if levels.any():  # the tuning knew nothing of this level, so its schedule starts again
+            schedule[WIDENED_AT] = store.rows(slice(group, group + 1))[0]
+            if self.penalty.flat[1:][levels].any():
+                schedule[LEFT] = 1
+            elif self.penalty.prior.tuned:
+                schedule[LEFT] = min(schedule[LEFT], 1 if layout.features <= _NARROW else layout.features)
+
+    def posterior(self, store: SummaryStore, group: int) -> Posterior:
+        """Without forgetting, this costs O(d^2) between tunings."""
+        cells, one = self.cells[group], slice(group, group + 1)
+        if (posterior := self.prepare(store, group)) is None:
+            if store.forgetting:
+                posterior = solve(self.penalty, store.read(one), self._tuning_of(group))
+            else:
+                rows, logs = (np.repeat(values, len(cells)) for values in (store.rows(one), store.log_weight(one)))
+                parts = self._penalty_of(group), self._tuning_of(group), self._factors()[group].copy()
+                posterior = Posterior(*parts, rows, rows, logs, checked=cells[0, STATUS] >= DETERMINED)
+        if cells[0, STATUS] == CURRENT and posterior.determined.all():
+            cells[0, STATUS] = DETERMINED
+        return posterior
+
+    def posteriors(self, store: SummaryStore, groups: Indices) -> Posterior:
+        """Many groups at once, each under the tuning that it holds, if any."""
+        views, held = store.read(slice(None) if len(groups) == len(store) else groups), self._held(groups)
+        if not len(held):
+            return solve(self.penalty, views)
+        tuning = self.tuning.each(lambda values: values[groups])
+        if len(others := np.delete(np.arange(len(groups)), held)):
+            for mine, values in zip(tuning, solve(self.penalty, views[others]).tuning, strict=True):
+                mine[others] = values.reshape(mine[others].shape)
+        return solve(self.penalty, views, tuning.each(lambda values: values.reshape(-1, *values.shape[2:])))
+
+    def predict(self, store: SummaryStore, group: int, x: Array, unseen: Sequence[Unseen]) -> list[tuple[float, ...]]:
+        """For each target the mean, se, se_mean and dof at one row. The last is negative if the row is unusable."""
+        penalty, status, targets = self.penalty, self.cells[group, 0, STATUS], self.penalty.layout.targets
+        if status < DETERMINED:
+            if penalty.flat[1:].any():
+                self.posterior(store, group).require_determined()
+            self.prepare(store, group)
+            self.cells[group, 0, STATUS] = DETERMINED
+        shift, extra, priors = [0.0] * targets, [0.0] * targets, _NO_PRIORS
+        if store.forgetting:
+            if group not in self._faded_priors:
+                self._faded_priors[group] = penalty.factor(self._tuning_of(group), None).cells
+            priors = self._faded_priors[group]
+        if penalty.layout.grouped and status < QUICK and (unknowable := self._penalty_of(group).unknowable[0]).any():
+            extra = [math.inf if len(x) == len(unknowable) and x[unknowable].any() else 0.0] * targets
+        elif targets == 1 and not store.forgetting:
+            self.cells[group, 0, STATUS] = QUICK
+        for column in unseen:
+            for target in range(targets):
+                effect, sd = penalty.effect_of(column, self.tuning.each(lambda values: values[group]), target)
+                shift[target], extra[target] = shift[target] + float(effect), extra[target] + float(sd) ** 2
+        moments: list[tuple[float, ...]] = []
+        for target in range(targets):
+            mean, *rest = row_prediction.predict_row(
+                self.cells, group, target, priors, penalty.root.ndim == 1, x, extra[target]
+            )
+            moments.append((mean + shift[target], *rest))
+        return moments

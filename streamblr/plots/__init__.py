@@ -1,0 +1,1 @@
+"""Figures of a snapshot, for `Model.plot` and the report. They need matplotlib."""

@@ -1,0 +1,67 @@
+"""What a model is and what it has read, in the lines that stand above its coefficients."""
+
+import numpy as np
+
+from streamblr.design.columns import Kind
+from streamblr.design.terms import Design
+from streamblr.results.formatting import number
+from streamblr.results.snapshot import Snapshot
+
+Fact = tuple[str, str]
+
+
+def _formula(design: Design) -> str:
+    settings = design.settings
+    terms = [term.name for term in design.terms]
+    right = " + ".join(terms if settings.intercept else ["0", *terms]) or "1"
+    return settings.formula or f"{' + '.join(settings.target_names)} ~ {right}"
+
+
+def _rows(snapshot: Snapshot) -> str:
+    if not (skipped := snapshot.skipped).rows:
+        return f"{snapshot.rows:,} used"
+    counts = sorted(skipped.by_column.items(), key=lambda item: (-item[1], item[0]))
+    causes = ", ".join(f"{name} {count:,}" for name, count in counts)
+    return f"{snapshot.rows:,} used, {skipped.rows:,} skipped (missing: {causes})"
+
+
+def _settings(design: Design) -> list[Fact]:
+    settings = design.settings
+    found = [("Prior", str(settings.prior))]
+    if settings.weight:
+        found.append(("Weights", settings.weight))
+    if settings.forgetting:
+        found.append(("Half-life", str(settings.forgetting)))
+    if computed := [target.name for target in design.targets if target.column is None]:
+        found.append(("Scale", f"coefficients and predictions are on the scale of {', '.join(computed)}"))
+    plain = {factor.column for term in design.terms for factor in term.numeric}
+    timed = [
+        name for name, column in design.columns.items() if name in plain and column.kind in (Kind.TIME, Kind.DURATION)
+    ]
+    if timed:
+        found.append(("Units", f"seconds for {', '.join(timed)}"))
+    return found
+
+
+def _groups(snapshot: Snapshot) -> list[Fact]:
+    design = snapshot.design
+    text = f"{sum(len(fit.keys) for fit in snapshot.fits):,} by {design.settings.by}"
+    if lost := sum(int((~fit.posterior.determined).sum()) for fit in snapshot.fits) // len(design.targets):
+        text += f", of which a flat prior leaves {lost:,} undetermined"
+    return [("Groups", text)]
+
+
+def _fit(snapshot: Snapshot) -> list[Fact]:
+    posterior = snapshot.fits[0].posterior
+    shape = "Gaussian" if posterior.gaussian else f"Student-t with {posterior.dof[0]:,.8g} degrees of freedom"
+    found = [("Noise SD", f"{', '.join(map(number, posterior.noise_sd))} ({shape})")]
+    if np.isfinite(posterior.log_evidence).all():
+        found.append(("Log evidence", ", ".join(f"{value:,.3f}" for value in posterior.log_evidence)))
+    return found
+
+
+def facts(snapshot: Snapshot) -> list[Fact]:
+    """Each a label and its text."""
+    design = snapshot.design
+    outcome = _fit(snapshot) if design.settings.by is None else _groups(snapshot)
+    return [("Model", _formula(design)), ("Rows", _rows(snapshot)), *_settings(design), *outcome]

@@ -1,1 +1,0 @@
-"""Named columns: sources, readers, terms, levels, groups and the Model."""
