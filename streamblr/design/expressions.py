@@ -50,13 +50,14 @@ _DEEPEST = 100
 
 
 class Factor:
-    """A column, or an expression over columns. `C(...)` around either makes it categorical."""
+    """A column, or an expression over columns. `C(...)` or `fixed(...)` around either makes it categorical."""
 
     def __init__(self, text: str, is_column: bool = True) -> None:
         self.source = text, is_column
         self.name = text
         self.column: str | None = text  # None for an expression
         self.categorical = False
+        self.fixed = False  # whether its levels are not to be pooled
         self.inputs = [text] if is_column else []
         self.clocks: list[str] = []  # the inputs whose hour, weekday or month is taken
         self.evaluate: _Evaluate = lambda values: values[text]
@@ -72,10 +73,11 @@ class Factor:
             node = ast.parse(code.strip(), mode="eval").body
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             raise self._refusal("it is not valid arithmetic") from None
-        if isinstance(node, ast.Call) and self._called(node) == "C":
+        if isinstance(node, ast.Call) and (wrapper := self._called(node)) in ("C", "fixed"):
             if len(node.args) != 1 or node.keywords:
-                raise self._refusal("C() takes one argument, since every level gets a coefficient")
-            node, self.categorical, self.name = node.args[0], True, text.strip()[2:-1]
+                raise self._refusal(f"{wrapper}() takes one argument, since every level gets a coefficient")
+            node, self.name = node.args[0], text.strip().partition("(")[2][:-1]
+            self.categorical, self.fixed = True, wrapper == "fixed"
         self.column = self._named(node)
         self.name = self.column or self.name
         self.evaluate = self._build(node, 0)
@@ -130,7 +132,7 @@ class Factor:
             case _:
                 function, operands = None, []
         if function is None or function.nin != len(operands):
-            known = ", ".join(sorted([*_FUNCTIONS, *_CALENDAR, "C"]))
+            known = ", ".join(sorted([*_FUNCTIONS, *_CALENDAR, "C", "fixed"]))
             raise self._refusal(f"terms hold only columns, numbers, arithmetic, comparisons and {known}")
         parts = [self._build(operand, depth + 1) for operand in operands]
         if isinstance(node, ast.Compare):

@@ -90,6 +90,7 @@ class Features:
             names += added
             terms += [term.name] * len(added)
             families += [family] * len(added)
+        fixed = tuple(family for family, term in enumerate(design.sparse, 1) if term.fixed)
         return Layout(
             intercept=settings.intercept,
             targets=len(design.targets),
@@ -97,7 +98,8 @@ class Features:
             terms=terms,
             families=np.array(families, np.intp),
             categorical=tuple(term.name for term in design.sparse),
-            contrasts=() if settings.prior.automatic else tuple(self._contrasts()),
+            fixed=fixed,
+            contrasts=tuple(self._contrasts()) if fixed or not settings.prior.automatic else (),
             grouped=settings.by is not None,
             identity=name_identity,
         )

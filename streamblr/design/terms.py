@@ -53,6 +53,11 @@ class Term:
         """The column that this term is, unless it is computed."""
         return self.factors[0].column if len(self.factors) == 1 else None
 
+    @property
+    def fixed(self) -> bool:
+        """Whether its levels have no prior. An interaction with a plain category is pooled."""
+        return bool(self.categorical) and all(factor.fixed for factor in self.categorical)
+
     def level_name(self, level: Level) -> str:
         labels = iter(level)
         return ":".join(f"{f.name}={next(labels)}" if f in self.categorical else f.name for f in self.factors)
@@ -96,6 +101,8 @@ class Design:
         self.sparse = [term for term in self.terms if term.categorical]
         self.dense_width = sum(term.width or 1 for term in self.dense)
         self.require_room(self.no_levels(), "The model")
+        if twice := {term.name for term in self.sparse if term.fixed} & {t.name for t in self.sparse if not t.fixed}:
+            raise UsageError(f"The formula has {min(twice)!r} both pooled and in fixed(). Write it one way throughout.")
 
     def __reduce__(self) -> tuple[object, ...]:
         return Design, (self.settings, self.columns)

@@ -123,6 +123,9 @@ def _strengths(penalty: Penalty, data: Summary, lifetime: Summary) -> Tuning:
     if not layout.intercept:
         factor = block_update(factor, data.factor.uncentred()[:, :1, 1:])
 
+    if penalty.constrained or penalty.unknowable.any():
+        factor = block_update(factor, np.pad(penalty.identifying_rows(data.factor), [(0, 0), (0, 0), (0, 1)]))
+
     # One row's worth of precision for each column. A constant column counts as if one row differed by one.
     seen = np.maximum(lifetime.rows, 1.0)[:, None]
     spread = lifetime.squares(centred=layout.intercept)[:, :-1]
@@ -135,7 +138,7 @@ def _strengths(penalty: Penalty, data: Summary, lifetime: Summary) -> Tuning:
     levels = (raw > 0) @ in_term
 
     shared = np.eye(layout.features)[:, numeric] if penalty.prior.ard else numeric[:, None].astype(float)
-    sets = np.hstack([shared, in_term])
+    sets = np.hstack([shared, in_term]) * penalty.root[1:, None]
     split, sizes = shared.shape[1], sets.sum(axis=0)
     # With no residual degree of freedom the evidence cannot tell noise from signal, and stays at the caps.
     left = dof - (spread[:, numeric] > 0).sum(axis=1)
@@ -167,7 +170,7 @@ def _strengths(penalty: Penalty, data: Summary, lifetime: Summary) -> Tuning:
         # between two columns would never be seen. Slopes by level and their levels differ so, given an offset.
         start = np.where(sloped.any(axis=1)[:, None] | (np.arange(len(sizes)) < split), low, high)
         strengths = np.exp(_maximise(objective, start, low, high)[0])
-    scales = np.hstack([np.ones((count, 1)), np.sqrt(units * (strengths @ sets.T))])
+    scales = np.hstack([np.ones((count, 1)), np.sqrt(units * np.where(penalty.flat[1:], 1.0, strengths @ sets.T))])
     # A numeric column takes its scale from its values, so one that has had none has no effect.
     new_scales = np.hstack([np.full((count, 1), np.inf), np.sqrt(level_units * strengths[:, split:])])
     return Tuning(noise_sd, scales, new_scales)

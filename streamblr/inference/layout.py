@@ -23,6 +23,8 @@ class Layout:
     terms: list[str]  # the name of each coefficient's term
     families: Indices  # for each feature: NUMERIC, or 1 + the index of its term in `categorical`
     categorical: tuple[str, ...] = ()
+    # The families that are not pooled. They are flat under the automatic prior, and under any that does not name them.
+    fixed: tuple[int, ...] = ()
     # Pairs of sets of coefficients. The first set's columns add up to a combination of the second's, so under a
     # flat prior the first can be made to sum to zero.
     contrasts: tuple[tuple[Indices, Indices], ...] = ()
@@ -40,6 +42,10 @@ class Layout:
     @property
     def features(self) -> int:
         return len(self.families)
+
+    @property
+    def fixed_terms(self) -> set[str]:
+        return {self.categorical[family - 1] for family in self.fixed}
 
     @property
     def shown(self) -> slice:

@@ -109,7 +109,8 @@ class Posterior:
         if self.determined[b := int(self.determined.argmin()) if member is None else member]:
             return self
         rows, factor, layout = int(self.rows[b]), self.factor.triangle[b], self.penalty.layout
-        way_out = "or use the default prior or a positive ridge. The rows read so far are kept."
+        remedy = "pool the levels by dropping fixed()" if layout.fixed else "use the default prior or a positive ridge"
+        way_out = f"or {remedy}. The rows read so far are kept."
         if rows < (free := int(np.broadcast_to(self.penalty.free, self.rows.shape)[b])):
             raise UndeterminedError(
                 f"{rows:,} rows cannot determine {free:,} coefficients under a flat prior. Add rows, {way_out}"

@@ -135,8 +135,12 @@ class Prior:
     def _by_name(self, argument: str, layout: Layout, names: Sequence[str], terms: Sequence[str]) -> Array:
         """The argument for each of some coefficients: by its own name, else by its term's, else the default."""
         value = getattr(self, argument)
+        other = value.get(EVERY_OTHER) if isinstance(value, dict) else value
+        defaults = np.full(len(names), _FLAT[argument] if other is None else other)
+        if fixed := layout.fixed_terms:
+            defaults[[term in fixed for term in terms]] = _FLAT[argument]
         if not isinstance(value, dict):
-            return np.full(len(names), _FLAT[argument] if value is None else value)
+            return defaults
         # A name that is one coefficient's to the letter is not also another's, however alike they are.
         taken = set(layout.names)
         loose = {layout.identity(name): number for name, number in value.items() if name not in taken}
@@ -144,8 +148,8 @@ class Prior:
         def find(name: str, default: float) -> float:
             return float(value[name] if name in value else loose.get(layout.identity(name), default))
 
-        other = value.get(EVERY_OTHER, _FLAT[argument])
-        return np.array([find(name, find(term, other)) for name, term in zip(names, terms, strict=True)])
+        each = zip(names, terms, defaults, strict=True)
+        return np.array([find(name, find(term, default)) for name, term, default in each])
 
     def _roots(self, widths: Array) -> Array:
         return np.asarray(1.0 / np.sqrt(widths) if self.prior_cov is not None else np.sqrt(widths))
@@ -153,7 +157,7 @@ class Prior:
     def of_new(self, name: str, term: str, layout: Layout) -> tuple[float, float]:
         """The mean and root precision for a coefficient that the layout lacks."""
         if self.automatic:
-            return 0.0, 1.0
+            return 0.0, 0.0 if term in layout.fixed_terms else 1.0
         mean, width = (self._by_name(argument, layout, [name], [term]) for argument in ("prior_mean", self._width))
         return float(mean[0]), float(self._roots(width)[0])
 
@@ -201,7 +205,7 @@ class Prior:
     def arrays(self, layout: Layout) -> tuple[Array, Array, Array]:
         """For these columns: the means, the root of the precision and the noise SDs, as `Penalty` holds them."""
         if self.automatic:
-            root = np.ones(1 + layout.features)
+            root = np.append(1.0, ~np.isin(layout.families, layout.fixed))
         else:
             widths = self._each(self._width, layout)
             root = self._matrix_root(widths) if widths.ndim == 2 else self._roots(widths)

@@ -1,0 +1,75 @@
+"""fixed(state) against statsmodels' C(state)."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.formula.api as smf
+
+import streamblr
+from streamblr import Model, UndeterminedError, UsageError
+
+close = np.testing.assert_allclose
+
+
+def panel(rows=600):
+    random = np.random.default_rng(3)
+    frame = pd.DataFrame({"x": random.normal(size=rows), "year": random.integers(2020, 2024, rows)})
+    frame["state"] = random.choice(["CA", "NY", "TX", "WY"], rows, p=[0.5, 0.3, 0.17, 0.03])
+    frame["y"] = 2 * frame.x + 0.2 * (frame.state == "NY") + random.normal(size=rows)
+    return frame
+
+
+def fit(formula, frame, **options):
+    model = Model(formula=formula, **options)
+    model.update_table(frame)
+    return model
+
+
+@pytest.mark.parametrize(
+    "right",
+    ["x + fixed(state)", "0 + x + fixed(state)", "x + fixed(state) * fixed(year)", "x + fixed(year % 2)"],
+)
+@pytest.mark.parametrize("options", [{}, {"ridge": 1e-9}])
+def test_fixed_effects_are_those_of_statsmodels(right, options):
+    frame = panel()
+    model, peer = fit(f"y ~ {right}", frame, **options), smf.ols(f"y ~ {right.replace('fixed', 'C')}", frame).fit()
+    x = model.names.index("x")
+    close([model.mean[x], model.se[x]], [peer.params["x"], peer.bse["x"]], rtol=2e-3)
+    close(model.dof, peer.df_resid, atol=1.01)
+    close(np.transpose(model.predict(frame).interval()), peer.get_prediction().conf_int(obs=True), atol=1e-2)
+
+
+def test_differences_between_levels_are_not_shrunk_by_any_prior_that_does_not_name_them():
+    frame = panel()
+    peer = smf.ols("y ~ C(state)", frame).fit()
+    for options in {}, {"ridge": 50}, {"ridge": {"*": 50}}, {"prior_precision": 50, "prior_mean": 1}:
+        model = fit("y ~ fixed(state)", frame, **options)
+        assert model.names == ["intercept", "state=CA", "state=NY", "state=TX", "state=WY"]
+        contrast = np.array([0, -1, 0, 0, 1])
+        close(contrast @ model.mean, peer.params["C(state)[T.WY]"], rtol=1e-9)
+        close(np.sqrt(contrast @ model.cov @ contrast), peer.bse["C(state)[T.WY]"], rtol=1e-4)
+        assert model.predict({"state": "OH"}).interval() == (-np.inf, np.inf)
+    assert fit("y ~ fixed(state)", frame, ridge={"state": 50}).strengths[1:] == pytest.approx([50] * 4)
+
+
+def test_events_groups_and_checkpoints_agree_with_a_table(tmp_path):
+    frame = panel(200)
+    whole, events = fit("y ~ fixed(state)", frame, by="year"), Model(formula="y ~ fixed(state)", by="year")
+    for row in frame.to_dict("records"):
+        events.update(row)
+    events.save(tmp_path / "m.blr")
+    for year, rows in frame.groupby("year"):
+        peer = smf.ols("y ~ C(state)", rows).fit()
+        for model in whole, streamblr.load(tmp_path / "m.blr"):
+            close(model.predict(rows).mean, peer.fittedvalues, atol=1e-9)
+            close([model.groups[year].dof, model.groups[year].noise_sd ** 2], [peer.df_resid, peer.scale])
+
+
+def test_contradictions_are_refused():
+    frame = panel().assign(region=lambda frame: frame.state < "O")
+    with pytest.raises(UndeterminedError, match=r"collinear.*dropping fixed\(\)"):
+        fit("y ~ fixed(state) + fixed(region)", frame).summary()
+    with pytest.raises(UsageError, match="both pooled and in fixed"):
+        fit("y ~ fixed(state) + state", frame)
+    with pytest.raises(UsageError, match=r"fixed\(\) takes one argument"):
+        Model(formula="y ~ fixed(state, year)")
