@@ -50,8 +50,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("streamblr")
 
-_PLAIN = frozenset([float, int, bool, np.float64, np.float32, np.int64])
-
 
 class Model(Results):
     """Bayesian linear regression on named columns. Safe to share between threads.
@@ -99,11 +97,12 @@ class Model(Results):
         """
         with self._lock:
             try:
-                stack, group = self._find_plain("" if self._by is None else row[self._by])
+                stack, group = (self._stacks[0], 0) if self._by is None else self._find_plain(row[self._by])
                 given = weight if weight is not None else 1.0 if self._weight is None else row[self._weight]
-                y_plain = row[self._target] if y is None else y
-                if type(y_plain) in _PLAIN and type(given) in _PLAIN:
-                    return stack.posterior.update(stack.encoder.plain(row), y_plain, given, None, group)
+                if stack.posterior.update_if_plain(
+                    stack.plain(row), row[self._target] if y is None else y, given, group
+                ):
+                    return
             except NOT_PLAIN:
                 pass
             self._learn([events.completed(self.settings, row, y, weight)], weight, None)
@@ -213,8 +212,8 @@ class Model(Results):
         if type(data) is dict or isinstance(data, Mapping):
             with self._lock:
                 try:
-                    stack, group = self._find_plain("" if self._by is None else data[self._by])
-                    return stack.posterior.predict(stack.encoder.plain(data), (), group)
+                    stack, group = (self._stacks[0], 0) if self._by is None else self._find_plain(data[self._by])
+                    return stack.posterior.predict_plain(stack.plain(data), group)
                 except NOT_PLAIN:
                     if not self._holds_columns(data):
                         return self._predict([data])[0]
@@ -421,6 +420,7 @@ class Model(Results):
         # A column without a single value says nothing of its kind, so the design is open until a row counts.
         self._learned = store if store is not None and store.rows else None
         # What the quick route needs is gathered once, because an event has only microseconds.
+        self._stacks = [] if self._learned is None else self._learned.stacks
         self._find_plain = {}.__getitem__ if self._learned is None else self._learned.find_plain
         self._by, self._weight, self._target = settings.by, settings.weight, settings.targets[0][0]
 

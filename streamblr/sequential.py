@@ -39,7 +39,8 @@ else:  # they load Numba, which a fit on blocks does without
     row_learning = LazyModule("streamblr.inference.row_learning")
     row_prediction = LazyModule("streamblr.inference.row_prediction")
 
-_FLOAT = np.dtype(np.float64)
+_ARRAY, _FLOAT, _NO_TIME = np.ndarray, np.dtype(np.float64), math.nan
+_PLAIN = frozenset([float, int, bool, np.float64, np.float32, np.int64])
 _MOST_FEATURES = 32_768
 _SETTLINGS_BEFORE_REFRESHING = 4
 _FIRST = slice(0, 1)
@@ -96,20 +97,32 @@ class SequentialPosterior(Results):
             if self._read:
                 self._read.pop(group, None)
                 self._read.pop(_EVERY, None)
-            if self._simple and time is None and type(x) is np.ndarray and x.dtype is _FLOAT:
+            plain = type(x) is _ARRAY and x.dtype is _FLOAT and x.ndim == 1 and time is None and type(group) is int
+            if plain and self._simple and type(y) in _PLAIN and type(weight) in _PLAIN:
                 try:
-                    if row_learning.learn_row(*self._buffers, group, x, y, weight, math.nan) == DONE:  # type: ignore[arg-type]
+                    if row_learning.learn_checked_row(*self._buffers, group, x, y, weight, _NO_TIME) == DONE:  # type: ignore[arg-type]
                         return
-                except (TypeError, OverflowError):
+                except OverflowError:
                     pass
             self._update_with_care(x, y, weight, time, group)
+
+    def update_if_plain(self, x: Array, y: Any, weight: Any, group: int) -> bool:
+        """`update` with no lock and a trusted `x`, for an owner that has its own lock. False if nothing was done."""
+        if self._read:
+            self._read.pop(group, None)
+            self._read.pop(_EVERY, None)
+        if not (self._simple and type(y) in _PLAIN and type(weight) in _PLAIN):
+            return False
+        if row_learning.learn_checked_row(*self._buffers, group, x, y, weight, _NO_TIME) != DONE:
+            self._update_with_care(x, y, weight, None, group)
+        return True
 
     def _update_with_care(self, x: Any, y: Any, weight: Any, time: Any, group: int) -> None:
         """Convert the row or name its fault, and do whatever the kernel asks for before it will take the row."""
         self._require_times(time)
         x, y = matrices.vector(x, "x", self.layout.features), matrices.vector(y, "y", self.layout.targets)
         weight = matrices.number(weight, "weight")
-        time = math.nan if time is None else matrices.number(time, "time")
+        time = _NO_TIME if time is None else matrices.number(time, "time")
         x = np.append(x, y[:-1]) if len(y) > 1 else x
         learn = partial(row_learning.learn_row, *self._buffers, self._group(group), x, y[-1], weight, time)
         while status := learn():
@@ -267,8 +280,8 @@ class SequentialPosterior(Results):
             posterior = self.posterior(group).require_determined()
             return matrices.predict_matrix(posterior, x, [Unseen(*column) for column in unseen])
         with self._lock:
-            if self._quick and x.ndim and not unseen:
-                moments = row_prediction.predict_quickly(self._cells, group, x)
+            if self._quick and x.ndim and not unseen and type(group) is int and 0 <= group < self.n_groups:
+                moments = row_prediction.predict_quickly(self._cells, self._scratch, group, x)
                 if moments[3] >= 0:
                     return _new(Prediction, moments)
             columns = [Unseen(*column) for column in unseen]
@@ -279,6 +292,12 @@ class SequentialPosterior(Results):
             return _new(Prediction, each[0])
         mean, se, se_mean, dof = np.transpose(each)
         return Prediction(mean, se, se_mean, float(dof[0]))
+
+    def predict_plain(self, x: Array, group: int) -> Prediction:
+        """`predict` with no lock and a trusted row `x`, for an owner that has its own lock."""
+        if self._quick and (moments := row_prediction.predict_quickly(self._cells, self._scratch, group, x))[3] >= 0:
+            return _new(Prediction, moments)
+        return self.predict(x, (), group)
 
     def sample(self, n: int = 1, seed: Seed = None, at: ArrayLike | None = None) -> Array:
         """`n` draws of the coefficients, of shape (n, p).
@@ -407,7 +426,8 @@ class SequentialPosterior(Results):
         self._read: dict[int, Posterior] = {}  # by group, until it changes
         self._read_together = np.empty(0, np.intp)
         # What the kernels take is gathered once, because an event has only microseconds.
-        self._buffers = (*store.buffers(), *solver.buffers())
+        self._scratch = np.empty(len(store.ties))
+        self._buffers = (*store.buffers(), *solver.buffers(), self._scratch)
         self._cells = solver.buffers()[0]
         self._simple = self.layout.targets == 1 and not store.forgetting.timed
         self._quick = self.layout.targets == 1 and not store.forgetting

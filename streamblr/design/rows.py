@@ -19,7 +19,7 @@ from streamblr.linalg.arrays import Array
 NOT_PLAIN = (KeyError, TypeError, ValueError, IndexError, OverflowError, struct.error)
 
 
-def _never_plain(_: Row) -> Array:
+def never_plain(_: Row) -> Array:
     raise TypeError
 
 
@@ -36,7 +36,7 @@ class RowEncoder:
         # One call writes the numbers and, as padding, zeros over the indicators.
         codes = "".join(f"{8 * len(span)}x" if term.categorical else f"{len(span)}d" for term, span in spans)
         self._pack = struct.Struct("=" + codes).pack_into
-        self.plain = self._plain_reader() if features.design.has_plain_rows else _never_plain
+        self.plain = self._plain_reader() if features.design.has_plain_rows else never_plain
 
     def _places(self, term: int) -> dict[Any, int]:
         """The values that are known to find a level, each put to the same rule as on the careful route."""

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
+from streamblr.design.events import Row
 from streamblr.design.features import Features
 from streamblr.design.labels import Apart
 from streamblr.design.named_summary import levels_from_state
-from streamblr.design.rows import RowEncoder
+from streamblr.design.rows import RowEncoder, never_plain
 from streamblr.design.terms import Design, Levels, united
-from streamblr.runtime.lazy import cached_property
+from streamblr.linalg.arrays import Array
 from streamblr.sequential import SequentialPosterior
 from streamblr.summaries.summary import Summary
 
 
-@dataclass(frozen=True, eq=False)
 class Stack:
-    features: Features
-    posterior: SequentialPosterior
+    """`plain` is its encoder's, once that exists."""
+
+    def __init__(self, features: Features, posterior: SequentialPosterior) -> None:
+        self.features, self.posterior = features, posterior
+        self._encoder: RowEncoder | None = None
+        self.plain: Callable[[Row], Array] = never_plain
 
     @classmethod
     def of(cls, features: Features, summary: Summary) -> Stack:
@@ -44,9 +48,12 @@ class Stack:
     def __reduce__(self) -> tuple[Any, ...]:
         return Stack, (self.features, self.posterior)
 
-    @cached_property
+    @property
     def encoder(self) -> RowEncoder:
-        return RowEncoder(self.features)
+        if self._encoder is None:
+            self._encoder = RowEncoder(self.features)
+            self.plain = self._encoder.plain
+        return self._encoder
 
     def with_levels(self, levels: Levels, *, hold: bool) -> Stack:
         """A copy that has these levels too, or this stack if it has them all. See `SequentialPosterior.extended`."""

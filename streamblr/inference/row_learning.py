@@ -23,7 +23,7 @@ from streamblr.inference.cells import (
 )
 from streamblr.linalg.arrays import LARGEST, Array, Indices
 from streamblr.linalg.rank_one_update import rank_one_update, scale
-from streamblr.runtime.jit import compiled
+from streamblr.runtime.jit import compiled, unchecked
 from streamblr.summaries.rows import add_row, advance, is_full
 
 ROW = types.Array(types.float64, 1, "A", readonly=True)
@@ -31,9 +31,10 @@ STACK = types.float64[:, :, ::1]
 _FLOAT = types.float64
 _STORE = (STACK, STACK, types.intp[::1], types.intp, _FLOAT, types.boolean)
 _SOLVER = (STACK, types.float64[:, ::1])
+_SCRATCH = types.float64[::1]
 
 
-@compiled(types.intp(*_STORE, *_SOLVER, types.intp, ROW, _FLOAT, _FLOAT, _FLOAT))
+@compiled(types.intp(*_STORE, *_SOLVER, _SCRATCH, types.intp, ROW, _FLOAT, _FLOAT, _FLOAT), allocates=False)
 def learn_row(
     counts: Array,
     factors: Array,
@@ -43,6 +44,7 @@ def learn_row(
     timed: bool,
     posteriors: Array,
     schedules: Array,
+    row: Array,
     group: int,
     x: Array,
     y: float,
@@ -51,7 +53,7 @@ def learn_row(
 ) -> int:
     """Take in the row [x, y], or change nothing and say why not. With several targets, `x` ends with all but the last.
 
-    The arguments before `group` are the buffers of a `SummaryStore` and of a `Solver`.
+    The arguments before `group` are the buffers of a `SummaryStore` and of a `Solver`, and room for a stored row.
     """
     width, targets = len(x) + 1, posteriors.shape[1]
     features = width - targets
@@ -81,10 +83,10 @@ def learn_row(
                 posteriors[group, target, COUNT] *= 2.0**-passed
                 posteriors[group, target, PRIOR_LEFT] -= passed
 
-    row = np.empty(stored_width)
     for view in range(counts.shape[1]):
         if stored_width > width:
-            row[:] = 0.0
+            for j in range(stored_width):
+                row[j] = 0.0
         for j in range(width - 1):
             row[np.uintp(places[j])] = x[j]
         row[-1] = y
@@ -102,3 +104,6 @@ def learn_row(
     if not schedules[group, HELD] or posteriors[group, 0, PRIOR_LEFT] < -1.0:
         posteriors[group, 0, STATUS] = STALE
     return DONE
+
+
+learn_checked_row = unchecked(learn_row)

@@ -13,7 +13,7 @@ from streamblr.inference.row_learning import ROW, STACK
 from streamblr.linalg.arrays import LARGEST, Array
 from streamblr.linalg.cholesky import MEAN, WEIGHT
 from streamblr.linalg.rank_one_update import triangle_row
-from streamblr.runtime.jit import compiled
+from streamblr.runtime.jit import compiled, unchecked
 
 # The mean, se, se_mean and degrees of freedom.
 Moments = tuple[float, float, float, float]
@@ -45,12 +45,10 @@ def _is_usable(factor: Array, x: Array) -> bool:
     return usable
 
 
-@compiled()
-def _centred(factor: Array, x: Array) -> Array:
-    z = np.empty(len(x))
+@compiled(allocates=False)
+def _centre(factor: Array, x: Array, z: Array) -> None:
     for j in range(len(x)):
         z[j] = (x[j] - factor[MEAN + j]) - factor[MEAN + len(x) + 1 + j]
-    return z
 
 
 @compiled(reorder=True)
@@ -76,21 +74,24 @@ def _moments(cells: Array, mean: float, leverage: float, misfit: float) -> Momen
     return mean, noise_sd * math.sqrt(1.0 + leverage), noise_sd * math.sqrt(leverage), dof
 
 
-@compiled()
-def _predict(cells: Array, x: Array, extra: float) -> Moments:
+@compiled(allocates=False)
+def _predict(cells: Array, x: Array, extra: float, z: Array) -> Moments:
     factor = cells[FACTOR:]
-    z = _centred(factor, x)
+    _centre(factor, x, z)
     mean = factor[MEAN + len(x)] + _whiten(factor, z)
     return _moments(cells, mean, 1.0 / factor[WEIGHT] + _dot(z, z) + extra, factor[-1] ** 2)
 
 
-@compiled(_MOMENTS(STACK, types.intp, ROW))
-def predict_quickly(posteriors: Array, group: int, x: Array) -> Moments:
+@unchecked
+@compiled(_MOMENTS(STACK, types.float64[::1], types.intp, ROW), allocates=False)
+def predict_quickly(posteriors: Array, scratch: Array, group: int, x: Array) -> Moments:
     """For a posterior that is marked as needing nothing more. Otherwise the degrees of freedom are negative."""
     if not 0 <= group < len(posteriors):
         return _NO_MOMENTS
     cells = posteriors[group, 0]
-    return _predict(cells, x, 0.0) if cells[STATUS] == QUICK and _is_usable(cells[FACTOR:], x) else _NO_MOMENTS
+    if cells[STATUS] != QUICK or not _is_usable(cells[FACTOR:], x):
+        return _NO_MOMENTS
+    return _predict(cells, x, 0.0, scratch[: len(x)])
 
 
 @compiled()
@@ -162,9 +163,11 @@ def predict_row(
     factor = cells[FACTOR:]
     if not _is_usable(factor, x):
         return _NO_MOMENTS
+    centred = np.empty(len(x))
     if cells[PRIOR_LEFT] == 0.0:
-        return _predict(cells, x, extra)
-    prior, lost, centred = priors[target], 1.0 - 2.0 ** cells[PRIOR_LEFT], _centred(factor, x)
+        return _predict(cells, x, extra, centred)
+    prior, lost = priors[target], 1.0 - 2.0 ** cells[PRIOR_LEFT]
+    _centre(factor, x, centred)
     mean = factor[MEAN + len(x)] + _whiten(factor, centred)
     z = np.empty(len(x) + 1)
     z[0] = 1.0 / math.sqrt(factor[WEIGHT])

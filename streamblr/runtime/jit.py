@@ -26,15 +26,16 @@ class _ForgivingCache(FunctionCache):  # type: ignore[misc]
             super().save_overload(signature, compiled)
 
 
-def compiled(*signatures: Any, nogil: bool = False, reorder: bool = False) -> Callable[[F], F]:
+def compiled(*signatures: Any, nogil: bool = False, reorder: bool = False, allocates: bool = True) -> Callable[[F], F]:
     """Compile for `signatures` at once and for no others, or without them for the types of each call.
 
-    `reorder` lets sums vectorise, and would undo a compensated sum. NaN always keeps its meaning.
+    `reorder` lets sums vectorise, and would undo a compensated sum. NaN always keeps its meaning. A kernel that
+    `allocates` no array counts no references, which for a short row cost as much as the arithmetic.
     """
     fastmath = {"contract", "reassoc"} if reorder else {"contract"}
 
     def decorate(function: F) -> F:
-        kernel = numba.njit(error_model="numpy", nogil=nogil, fastmath=fastmath)(function)
+        kernel = numba.njit(error_model="numpy", nogil=nogil, fastmath=fastmath, _nrt=allocates)(function)
         if kernel is function:  # NUMBA_DISABLE_JIT is set
             return function
         with suppress(RuntimeError, OSError):  # no cache folder is writable
@@ -46,3 +47,12 @@ def compiled(*signatures: Any, nogil: bool = False, reorder: bool = False) -> Ca
         return cast(F, kernel)
 
     return decorate
+
+
+def unchecked(kernel: F) -> F:
+    """A kernel of one signature, without the search for the signature that fits each call.
+
+    Numbers are still converted, but the caller answers for each array's type and dimensions.
+    """
+    signatures = getattr(kernel, "overloads", None)  # a plain function has none
+    return kernel if signatures is None else cast(F, next(iter(signatures.values())).entry_point)
