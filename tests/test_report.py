@@ -73,7 +73,7 @@ def command(*arguments, **options):
 
 def test_effects_and_correlations_match_least_squares(frame):
     model, ols = fitted(frame, "y", ["a", "b", "c"], ridge=0), smf.ols("y ~ 0 + c + a + b", frame).fit()
-    shares = frame.c.value_counts(normalize=True).sort_index().to_numpy()
+    shares = np.full(3, 1 / 3)
     contrasts = np.zeros((6, 5))
     contrasts[0, :3], contrasts[3:, :3] = shares, np.eye(3) - shares
     contrasts[1, 3], contrasts[2, 4] = frame.a.std(ddof=0), frame.b.std(ddof=0)

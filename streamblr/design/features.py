@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from streamblr.design.labels import Apart, level_of, name_identity, name_of
+from streamblr.design.margins import TermLevels, centred_term
 from streamblr.design.terms import Design, Level, Levels, Term, in_order
+from streamblr.inference.centring import CentredTerm
 from streamblr.inference.layout import INTERCEPT, NUMERIC, Layout
 from streamblr.inference.penalty import Unseen
 from streamblr.linalg.arrays import Indices
@@ -100,26 +102,40 @@ class Features:
             categorical=tuple(term.name for term in design.sparse),
             fixed=fixed,
             contrasts=tuple(self._contrasts()) if fixed or not settings.prior.automatic else (),
+            centred=tuple(self._centred()),
             grouped=settings.by is not None,
             identity=name_identity,
         )
 
+    def _by_order(self) -> list[TermLevels]:
+        """The intercept and the terms, from the fewest categories to the most."""
+        design, each = self.design, iter(self.levels)
+        found: list[TermLevels] = []
+        if design.settings.intercept:
+            found.append(TermLevels(set(), [], [()], range(1)))
+        for term, span in zip(design.terms, design.spans(self.levels), strict=True):
+            numeric, categories = {f.name for f in term.numeric}, [f.name for f in term.categorical]
+            levels = next(each) if categories else [()]
+            found.append(TermLevels(numeric, categories, levels, range(1 + span.start, 1 + span.stop)))
+        return sorted(found, key=lambda term: len(term.categories))
+
     def _contrasts(self) -> list[tuple[Indices, Indices]]:
         """A categorical term's columns add up to those of each simpler term with the same numeric part."""
-        design, each = self.design, iter(self.levels)
-        blocks: list[tuple[set[str], list[str], list[Level], range]] = []
-        if design.settings.intercept:
-            blocks.append((set(), [], [()], range(-1, 0)))
-        for term, span in zip(design.terms, design.spans(self.levels), strict=True):
-            names = [factor.name for factor in term.categorical]
-            blocks.append(({factor.name for factor in term.numeric}, names, next(each) if names else [()], span))
-        blocks.sort(key=lambda block: len(block[1]))
-        contrasts = []
-        for i, (numeric, names, own, span) in enumerate(blocks):
-            for other_numeric, other_names, _, other in blocks[:i] if names else []:
-                if other_numeric == numeric:
+        terms, contrasts = self._by_order(), []
+        for i, term in enumerate(terms):
+            for other in terms[:i] if term.categories else []:
+                if other.numeric == term.numeric:
                     margins = defaultdict(list)
-                    for level, feature in zip(own, span, strict=True):
-                        margins[tuple(v for n, v in zip(names, level, strict=True) if n in other_names)].append(feature)
-                    contrasts += [(1 + np.array(margin), 1 + np.array(other, np.intp)) for margin in margins.values()]
+                    shared = [name for name in term.categories if name in other.categories]
+                    for labels, coefficient in zip(term.labels(shared), term.coefficients, strict=True):
+                        margins[labels].append(coefficient)
+                    contrasts += [(np.array(own), np.array(other.coefficients, np.intp)) for own in margins.values()]
         return contrasts
+
+    def _centred(self) -> list[CentredTerm]:
+        """A stated prior is about the coefficients as they stand, so it leaves them so."""
+        if not (self.design.sparse and self.design.settings.prior.automatic):
+            return []
+        terms = self._by_order()
+        found = [centred_term(term, terms[:i]) for i, term in enumerate(terms) if term.categories]
+        return [term for term in reversed(found) if term]

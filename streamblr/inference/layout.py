@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from streamblr.inference.centring import CentredTerm
 from streamblr.linalg.arrays import Indices
 
 INTERCEPT = "intercept"
@@ -28,6 +29,8 @@ class Layout:
     # Pairs of sets of coefficients. The first set's columns add up to a combination of the second's, so under a
     # flat prior the first can be made to sum to zero.
     contrasts: tuple[tuple[Indices, Indices], ...] = ()
+    # The terms that are read as differences from their averages, each before its margins.
+    centred: tuple[CentredTerm, ...] = ()
     # Whether each regression has only those of the levels that its own rows have used.
     grouped: bool = False
     # What is left of a coefficient's name without the differences of spelling.

@@ -13,6 +13,7 @@ from itertools import pairwise
 import numpy as np
 
 from streamblr.errors import UndeterminedError
+from streamblr.inference.centring import centred
 from streamblr.inference.penalty import Penalty, Tuning, Unseen
 from streamblr.linalg import triangles
 from streamblr.linalg.arrays import Array, Indices, Mask, times
@@ -132,11 +133,20 @@ class Posterior:
 
     @cached_property
     @serial_blas
-    def mean(self) -> Array:
-        """mu_N, which is also the MAP estimate."""
+    def uncentred_mean(self) -> Array:
+        """mu_N, which is also the MAP estimate. Predictions use this, since an unseen level's effect is 0 here."""
         factor = self.factor.triangle
         slopes = triangles.solve(factor[:, :-1, :-1], factor[:, :-1, -1:])
         return self._coefficients(slopes, self.factor.mean[:, -1:])[:, :, 0]
+
+    @serial_blas
+    def centred(self, values: Array) -> Array:
+        """Sets of coefficients, (b, 1 + features, m), as users read them: see `centring`."""
+        return centred(values, self.penalty.layout.centred, self.shown)
+
+    @cached_property
+    def mean(self) -> Array:
+        return self.centred(self.uncentred_mean[:, :, None])[:, :, 0]
 
     @cached_property
     def _constraint_covariance(self) -> tuple[Array, Array]:
@@ -164,7 +174,7 @@ class Posterior:
     @serial_blas
     def slope_root(self) -> Array:
         """(b, 1 + features, features): a root of the covariance that the slopes cause."""
-        return self._coefficients(self._constrained(self._inverse), np.zeros(1))
+        return self.centred(self._coefficients(self._constrained(self._inverse), np.zeros(1)))
 
     @cached_property
     @serial_blas
@@ -222,11 +232,11 @@ class Posterior:
 
     @serial_blas
     def draw(self, noise: Array, random: np.random.Generator) -> Array:
-        """(b, 1 + features, count) coefficient draws, one for each draw of the `noise`."""
+        """(b, 1 + features, count) draws of the uncentred coefficients, one for each draw of the `noise`."""
         normal = random.standard_normal((len(noise), self.factor.width, noise.shape[1])) * noise[:, None]
         slopes = self._constrained(triangles.solve(self.factor.triangle[:, :-1, :-1], normal[:, 1:]))
         level = normal[:, 0] * np.sqrt(self.level_variance)[:, None]
-        return self.mean[:, :, None] + self._coefficients(slopes, level)
+        return self.uncentred_mean[:, :, None] + self._coefficients(slopes, level)
 
     @serial_blas
     def draw_lines(self, rows: Array, unseen: Sequence[Unseen], count: int, random: np.random.Generator) -> Array:
@@ -249,7 +259,7 @@ class Posterior:
 
         `member` picks one regression of the stack, or one for each row. The block's values are overwritten.
         """
-        centre, inverse, slopes = self.factor.centre[:, :, :-1], self._inverse, self.mean[:, 1:]
+        centre, inverse, slopes = self.factor.centre[:, :, :-1], self._inverse, self.uncentred_mean[:, 1:]
         if not isinstance(member, int):
             centred = block.columns().T - centre[member, 0] - centre[member, 1]
             whitened = np.einsum("ni,nij->nj", centred, inverse[member]).T

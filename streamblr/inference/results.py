@@ -59,7 +59,7 @@ class Results(ABC):
 
     @property
     def map_estimate(self) -> Array:
-        """The posterior's mode. It is the mean, and ridge regression's estimate for `strengths`."""
+        """The posterior's mode. It is the mean: ridge regression's estimate for `strengths`, before any centring."""
         return self.mean
 
     @property
@@ -94,7 +94,7 @@ class Results(ABC):
     def sample(self, n: int = 1, seed: Seed = None) -> Array:
         """`n` draws of the coefficients, of shape (n, p). The same seed gives the same draws."""
         random, posterior = generator(n, seed), self.posterior().require_determined()
-        draws = posterior.draw(posterior.draw_noise(n, random), random)
+        draws = posterior.centred(posterior.draw(posterior.draw_noise(n, random), random))
         return np.asarray(by_target(draws[:, _shown(posterior)].transpose(0, 2, 1)))
 
     @property

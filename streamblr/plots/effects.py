@@ -13,7 +13,7 @@ from streamblr.design.features import Features
 from streamblr.design.terms import Design, Levels, Term
 from streamblr.errors import UsageError
 from streamblr.inference.prediction import quantile
-from streamblr.linalg.arrays import Array, times
+from streamblr.linalg.arrays import Array
 from streamblr.results.coefficients import Coefficients
 from streamblr.results.snapshot import Fit, Snapshot
 from streamblr.runtime.lazy import cached_property
@@ -106,14 +106,16 @@ class Effects:
             scales[1 + span.start : 1 + span.stop] = sd if term.numeric and sd > 0 else 1.0
         return scales
 
-    def _panels(self, features: Features, values: Array, axis: str, level_title: str) -> list[Panel]:
+    def _panels(self, features: Features, values: Array, axis: str) -> list[Panel]:
         """`values` is (3, 1 + features), and NaN for a coefficient that has no estimate."""
         names, levels = list(features.layout.names), features.levels
+        centred = {term.levels.start for term in features.layout.centred}
         rows: dict[str, list[int]] = {_NUMERIC: []}
         for (term, span), sd in zip(_blocks(self.design, levels), self._sds, strict=True):
             for i in span if term.numeric and sd == 0 else ():
                 names[1 + i] += " (constant)"
-            title = f"Slopes of {term.name}, per SD" if term.numeric else level_title.format(term.name)
+            title = f"Slopes of {term.name}, per SD" if term.numeric else f"Levels of {term.name}"
+            title += ", against the average" if 1 + span.start in centred else ""
             rows.setdefault(title if term.categorical else _NUMERIC, []).extend(1 + i for i in span)
         if not self.design.terms:
             rows["Intercept"] = [0]
@@ -121,31 +123,19 @@ class Effects:
         return [Panel(title, axis, [names[i] for i in own], values[:, own]) for title, own in known.items() if own]
 
     def regression(self, key: str, target: int) -> Regression:
-        """Levels are measured from their average over the rows. That takes out the uncertainty which they
-        share with the intercept, and which would hide the differences between them."""
         number, group = self.snapshot.place(key)
         fit = self.snapshot.fits[number]
-        posterior, member, levels = fit.posterior, fit.members(group).start + target, fit.features.levels
+        posterior, member = fit.posterior, fit.members(group).start + target
         posterior.require_determined(member)
-        layout, shares, shown = posterior.penalty.layout, _faded(fit).mean[group], posterior.shown[member]
-        # The means ride along as the first column, so that one transformation serves them and the root.
-        columns = np.column_stack([posterior.mean[member], np.zeros(len(layout.names)), posterior.slope_root[member]])
-        columns[0, 1] = np.sqrt(posterior.level_variance[member])
-        for term, span in _blocks(self.design, levels):
-            if layout.intercept and not term.numeric:
-                own = np.array(span)
-                average = shares[own] / shares[own].sum() @ columns[1 + own]
-                columns[1 + own] -= average
-                columns[0] += average
-        scales, root = self._scales(levels), columns[:, 1:]
-        se = times(posterior.noise_sd[member, None], scales * np.linalg.norm(root, axis=1))
-        values = np.tile(scales * columns[:, 0], (3, 1))
-        values[1:] += np.outer([-1, 1], quantile(self.level, posterior.dof[member]) * se)
+        layout, shown = posterior.penalty.layout, posterior.shown[member]
+        reach = quantile(self.level, posterior.dof[member]) * posterior.se[member]
+        values = np.tile(posterior.mean[member], (3, 1))
+        values[1:] += np.outer([-1, 1], reach)
         values[:, 1:][:, ~shown[1:]] = np.nan
         axis = f"Effect on {self.targets[target]}, with {100 * self.level:.6g}% interval"
-        panels = self._panels(
-            fit.features, values, axis, "Levels of {}, against the average" if layout.intercept else "Levels of {}"
-        )
+        panels = self._panels(fit.features, values * self._scales(fit.features.levels), axis)
+        root = np.pad(posterior.slope_root[member], [(0, 0), (1, 0)])
+        root[0, 0] = np.sqrt(posterior.level_variance[member])
         return Regression(panels, list(compress(layout.names, shown)), list(compress(layout.terms, shown)), root[shown])
 
     def across_groups(self, target: int) -> list[Panel]:
@@ -162,7 +152,7 @@ class Effects:
         each = (np.concatenate([[], *estimates[name]]) for name in features.layout.names)
         values = np.array([np.quantile(one, [0.5, 0.05, 0.95]) if len(one) else [np.nan] * 3 for one in each]).T
         axis = f"Effect on {self.targets[target]}: median and middle 90% of groups"
-        return self._panels(features, values * self._scales(features.levels), axis, "Levels of {}")
+        return self._panels(features, values * self._scales(features.levels), axis)
 
     @cached_property
     def groups(self) -> list[tuple[str, int, Array | None]]:

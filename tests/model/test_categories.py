@@ -107,7 +107,11 @@ def test_an_unseen_level_gets_the_prior(prior):
     f = model.predict(rows)
     x = np.array([1, 70, 0, 0, 0, 0])
     close(f.mean[1], x @ model.mean + (2 if "prior_mean" in prior else 0))
-    close(f.se_mean[1] ** 2, x @ model.cov @ x + model.noise_sd**2 / model.strengths[2])
+    level = model.noise_sd**2 / model.strengths[2]
+    if prior:
+        close(f.se_mean[1] ** 2, x @ model.cov @ x + level)
+    else:  # the intercept is that of the average level so far, and a new one is drawn about the mean of all levels
+        assert f.se_mean[1] ** 2 > x @ model.cov @ x + level
     assert f.se[1] > f.se[0]
     close(model.predict(pd.DataFrame(rows))[:3], f[:3])
     close(model.sample(40_000, seed=0, at=rows).std(axis=0), f.se_mean, rtol=0.03)
