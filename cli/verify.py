@@ -15,7 +15,7 @@ def verify(checkpoint: str, sources: tuple[str, ...], as_json: bool, **text: Any
     """Check a checkpoint against the batch formula.
 
     Reads the sources again, solves by a route that shares no update code, and prints how many digits agree
-    and whether the rows match the ledger. Exits 1 on a mismatch.
+    and whether the rows match the ledger. Exits 1 on a mismatch, or if fewer than 3 digits agree.
 
     \b
     Example:

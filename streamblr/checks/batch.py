@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.linalg
 
+from streamblr.inference.layout import NUMERIC
 from streamblr.inference.posterior import Posterior
 from streamblr.linalg.arrays import Array
 from streamblr.summaries.forgetting import Forgetting
@@ -21,64 +22,105 @@ def _triangle(rows: Array) -> Array:
 
 @dataclass
 class Solution:
-    """The slacks are first-order bounds on what one rounding error in the data does: absolute, and relative."""
+    """One regression's posterior, before any centring, and how far rounding error in the data could move it."""
 
-    mean: Array
-    se: Array
-    mean_slack: Array
-    se_slack: float
+    mean: Array  # (1 + features,)
+    root: Array  # (1 + features, free coefficients): of the covariance, relative to the noise
+    noise_sd: float
+    dof: float
+    residual: float  # the root of the least misfit
+    sizes: Array  # (1 + features,): the norm of each column, with its prior
+
+    @property
+    def condition(self) -> float:
+        """Of the columns, each scaled to a norm of 1."""
+        return float(np.linalg.norm(self.sizes[:, None] * self.root))
 
 
 class Batch:
-    """R from the QR of [1, X, y] less its first row, a slice of rows at a time."""
+    """`triangle` is R from the QR of [1, [X, y] - origin], taken a slice of rows at a time."""
 
     def __init__(self, width: int, forgetting: Forgetting) -> None:
-        self._forgetting, self._origin = forgetting, np.zeros(width)
-        self._r, self._now = np.zeros((1 + width, 1 + width)), -np.inf
-        self.rows, self._count = 0, 0.0
+        self.triangle, self.origin = np.zeros((1 + width, 1 + width)), np.zeros(width)
+        self.rows, self.count = 0, 0.0
+        self._half_life, self._now = forgetting.half_life, -np.inf
 
     def add(self, values: Array, weights: Array, times: Array | None) -> None:
-        """`values` is (rows, width)."""
-        if not self.rows:
-            self._origin = values[0].copy()
+        """`values` is (rows, width). The origin follows the mean, so that an offset costs no digits."""
         times = self.rows + np.arange(len(values), dtype=float) if times is None else times
         now = max(self._now, times.max())
-        keep, old = (
-            0.5 ** ((now - then) / self._forgetting.half_life) for then in (times, self._now if self.rows else now)
-        )
-        rows = np.sqrt(weights * keep)[:, None] * np.column_stack([np.ones(len(values)), values - self._origin])
-        self._r = _triangle(np.vstack([np.sqrt(old) * self._r, rows]))
+        keep, old = (0.5 ** ((now - then) / self._half_life) for then in (times, self._now if self.rows else now))
+        earlier, weights = np.sqrt(old) * self.triangle, weights * keep
+        origin = np.average(np.vstack([self.origin, values]), axis=0, weights=np.append(earlier[0, 0] ** 2, weights))
+        earlier[0, 1:] += earlier[0, 0] * (self.origin - origin)
+        rows = np.sqrt(weights)[:, None] * np.column_stack([np.ones(len(values)), values - origin])
+        self.triangle, self.origin = _triangle(np.vstack([earlier, rows])), origin
         self.rows, self._now = self.rows + len(values), float(now)
-        self._count = float(old * self._count + np.sum(keep))
+        self.count = float(old * self.count + np.sum(keep))
+
+    @property
+    def weight(self) -> float:
+        return float(self.triangle[0, 0] ** 2)
+
+    @property
+    def mean(self) -> Array:
+        return np.asarray(self.origin + self.triangle[0, 1:] / self.triangle[0, 0])
+
+    @property
+    def cov(self) -> Array:
+        """The columns' weighted covariances."""
+        return self.triangle[1:, 1:].T @ self.triangle[1:, 1:] / self.weight
+
+    @property
+    def unshifted(self) -> Array:
+        """R for [1, X, y] itself."""
+        return np.asarray(self.triangle + np.outer(self.triangle[:, 0], np.append(0.0, self.origin)))
 
     def solve(self, posterior: Posterior, member: int) -> Solution:
         """Under the prior that `posterior` reports for one regression of its stack."""
         penalty, layout = posterior.penalty, posterior.penalty.layout
-        p, target, shown = 1 + layout.features, member % layout.targets, posterior.shown[member]
-        data = self._r + np.outer(self._r[:, 0], np.append(0.0, self._origin))
-        root = posterior.tuning.scales[member][:, None] * (
-            np.diag(penalty.root) if penalty.root.ndim == 1 else penalty.root
-        )
-        a = np.vstack([data[:, :p], root])[:, shown]
-        b = np.concatenate([data[:, p + target], root @ penalty.means[target]])
-        basis = np.eye(a.shape[1])
-        if penalty.constrained:  # only the levels are mixed, so that other columns keep their own scales
-            constraints = np.pad(penalty.constraints[member % len(penalty.constraints)], [(0, 0), (1, 0)])[:, shown]
-            bound = constraints.any(axis=0)
-            basis = np.hstack([basis[:, ~bound], basis[:, bound] @ scipy.linalg.null_space(constraints[:, bound])])
-        r = _triangle(np.column_stack([a @ basis, b]))
-        inverse = scipy.linalg.solve_triangular(r[:-1, :-1], np.eye(len(r) - 1))
-        sigma = posterior.tuning.noise_sd[member]
-        if np.isnan(sigma):
-            dof = self._count - penalty.free[member % len(penalty.free)]
-            sigma = abs(r[-1, -1]) / np.sqrt(dof) if dof > 0 else np.inf
-        mean = basis @ scipy.linalg.solve_triangular(r[:-1, :-1], r[:-1, -1])
-        spread = np.linalg.norm(basis @ inverse, axis=1)
-        sizes = np.linalg.norm(r, axis=0)
-        condition = np.linalg.norm(sizes[:-1, None] * inverse)
-        reach = sizes[-1] + np.abs(basis.T @ mean) @ sizes[:-1]
-        with np.errstate(all="ignore"):
-            se_slack = condition + reach / abs(r[-1, -1])
-            return Solution(
-                mean, np.where(spread > 0, sigma * spread, 0), spread * (reach + condition * abs(r[-1, -1])), se_slack
-            )
+        p, target = 1 + layout.features, member % layout.targets
+        prior = _prior_rows(posterior, member)
+        rows = np.vstack([self.unshifted[:, :p], prior])
+        # With an intercept, the first unknown is the line's height above the origin.
+        data, origin = (self.triangle, self.origin) if layout.intercept else (self.unshifted, 0 * self.origin)
+        free = _free_directions(posterior, member)
+        basis, offset = free.copy(), np.zeros(p)
+        basis[0] -= origin[: p - 1] @ free[1:]
+        offset[0] = origin[p - 1 + target]
+        a = np.vstack([data[:, :p] @ free, prior @ basis])
+        b = np.concatenate([data[:, p + target], prior @ (penalty.means[target] - offset)])
+        r = _triangle(np.column_stack([a, b]))
+        mean = offset + basis @ scipy.linalg.solve_triangular(r[:-1, :-1], r[:-1, -1])
+        root = basis @ scipy.linalg.solve_triangular(r[:-1, :-1], np.eye(len(r) - 1))
+        noise_sd, dof = self._noise(posterior, member, residual := abs(r[-1, -1]))
+        return Solution(mean, root, noise_sd, dof, residual, np.linalg.norm(rows, axis=0))
+
+    def _noise(self, posterior: Posterior, member: int, residual: float) -> tuple[float, float]:
+        """The noise SD, and its degrees of freedom."""
+        if posterior.gaussian:
+            return posterior.tuning.noise_sd[member], np.inf
+        dof = self.count - posterior.penalty.free[member % len(posterior.penalty.free)]
+        return (residual / np.sqrt(dof), dof) if dof > 0 else (np.inf, 0.0)
+
+
+def _prior_rows(posterior: Posterior, member: int) -> Array:
+    """A root of the prior's precision, relative to the noise."""
+    root = posterior.penalty.root
+    return np.asarray(posterior.tuning.scales[member][:, None] * (np.diag(root) if root.ndim == 1 else root))
+
+
+def _free_directions(posterior: Posterior, member: int) -> Array:
+    """A basis for the coefficients that a regression has, within its constraints.
+
+    Only the levels of one term are mixed, so that other columns keep their own scales.
+    """
+    penalty, shown = posterior.penalty, posterior.shown[member]
+    basis = np.eye(len(shown))[:, shown]
+    if not penalty.constrained:
+        return basis
+    constraints = np.pad(penalty.constraints[member % len(penalty.constraints)], [(0, 0), (1, 0)])[:, shown]
+    families, bound = np.append(NUMERIC, penalty.layout.families)[shown], constraints.any(axis=0)
+    terms = [bound & (families == family) for family in np.unique(families[bound])]
+    mixed = [basis[:, own] @ scipy.linalg.null_space(constraints[:, own], 1e-8) for own in terms]
+    return np.hstack([basis[:, ~bound], *mixed])

@@ -1,4 +1,4 @@
-"""Checking a model against its sources: the ledger's rows, and the batch formula's digits."""
+"""Checking a model against its sources: the ledger's rows, their moments, and the batch formula's digits."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from streamblr.checks.agreement import Agreement, agreement, differing_columns, is_collinear, same_counts
 from streamblr.checks.batch import Batch
 from streamblr.design.chunks import Chunk, Encoded, encode
+from streamblr.design.columns import listing
 from streamblr.design.labels import printable
 from streamblr.design.settings import MissingWords
 from streamblr.errors import UsageError, names_unknown_arguments
@@ -25,11 +27,13 @@ from streamblr.linalg.arrays import Indices
 from streamblr.results.snapshot import Fit, Snapshot
 from streamblr.runtime.blas import serial_blas
 from streamblr.summaries.blocks import members_of
+from streamblr.summaries.forgetting import Forgetting
+from streamblr.summaries.summary import FADED
 
-# Rounding errors' worth of difference that two sound routes may show.
-_TOLERANCE = 1000 * np.finfo(float).eps
+# However well rounding could explain it, less agreement than this confirms nothing.
+LEAST_DIGITS = 3
 _SLICE_CELLS = 1 << 17
-_PROBLEMS_SHOWN = 20
+_FINDINGS_SHOWN = 20
 
 
 class Verifiable(Protocol):
@@ -37,7 +41,12 @@ class Verifiable(Protocol):
 
     ledger: Ledger
 
-    def snapshot(self, *, missing_values: MissingWords = None) -> Snapshot: ...
+    def snapshot(self, *, summaries: bool = False, missing_values: MissingWords = None) -> Snapshot: ...
+
+
+def _listed(findings: list[str]) -> list[str]:
+    lines = [f"  {printable(finding)}" for finding in findings[:_FINDINGS_SHOWN]]
+    return lines if len(lines) == len(findings) else [*lines, f"  and {len(findings) - len(lines):,} more"]
 
 
 @dataclass
@@ -45,27 +54,36 @@ class Verdict:
     rows: int = 0
     model_rows: int = 0
     files: int = 0
-    mean_digits: float = 16.0
-    se_digits: float = 16.0
-    agrees: bool = True
-    problems: list[str] = field(default_factory=list)
+    mean_digits: float = 0.0
+    se_digits: float = 0.0
+    problems: list[str] = field(default_factory=list)  # with the ledger and the rows' counts
+    differences: list[str] = field(default_factory=list)  # between the model's numbers and the batch's
+    undetermined: int = 0  # groups that have no coefficients to compare
+    unknown_noise: int = 0  # groups, or the one model, whose standard errors are infinite
+
+    @property
+    def agrees(self) -> bool:
+        return not self.differences and min(self.mean_digits, self.se_digits) >= LEAST_DIGITS
 
     @property
     def ok(self) -> bool:
         return self.agrees and not self.problems
 
     def to_dict(self) -> dict[str, Any]:
-        return {"ok": self.ok, **vars(self)}
+        return {"ok": self.ok, "agrees": self.agrees, **vars(self)}
 
     def __str__(self) -> str:
         rows = "match the ledger" if not self.problems else f"do not match the model's {self.model_rows:,}:"
-        hidden = len(self.problems) - _PROBLEMS_SHOWN
-        lines = [f"{self.rows:,} rows in {self.files:,} files {rows}"]
-        lines += [f"  {printable(problem)}" for problem in self.problems[:_PROBLEMS_SHOWN]]
-        lines += [f"  and {hidden:,} more"] * (hidden > 0)
         digits = f"{self.mean_digits:.1f} in the means, {self.se_digits:.1f} in the standard errors"
-        lines.append(f"Digits that agree with the batch formula: {digits}")
-        return "\n".join([*lines, "OK" if self.ok else "MISMATCH"])
+        lines = [f"{self.rows:,} rows in {self.files:,} files {rows}", *_listed(self.problems)]
+        lines += [f"Digits that agree with the batch formula: {digits}", *_listed(self.differences)]
+        if self.undetermined:
+            lines.append(f"Undetermined groups, of which only the rows' moments were compared: {self.undetermined:,}")
+        if self.unknown_noise:
+            lines.append(f"Fits whose noise is unknown, and so their standard errors infinite: {self.unknown_noise:,}")
+        if self.problems or self.differences:
+            return "\n".join([*lines, "MISMATCH"])
+        return "\n".join([*lines, "OK" if self.ok else f"NOT CONFIRMED: that takes at least {LEAST_DIGITS} digits"])
 
 
 def _counted(ledger: Ledger, sources: list[Input], verdict: Verdict) -> list[tuple[Input, int | None]]:
@@ -96,11 +114,11 @@ def _counted(ledger: Ledger, sources: list[Input], verdict: Verdict) -> list[tup
 
 
 class _Batches:
-    """The batch solution for each group, over the levels that the model has for it."""
+    """For each group, a batch for each view of its summary, over the levels that the model has for it."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
-        self.by_place: dict[tuple[int, int], Batch] = {}
+        self.by_place: dict[tuple[int, int], list[Batch]] = {}
         self.unknown_keys: set[str] = set()
         self.unknown_levels: Counter[str] = Counter()
 
@@ -120,7 +138,8 @@ class _Batches:
         features, shown = fit.features, fit.posterior.shown[fit.members(place[1]).start, 1:]
         width = features.count + len(design.targets)
         if place not in self.by_place:
-            self.by_place[place] = Batch(width, design.settings.forgetting)
+            forgetting = design.settings.forgetting
+            self.by_place[place] = [Batch(width, view) for view in (forgetting, Forgetting())[: forgetting.views]]
         spans = zip(design.terms, design.spans(features.levels), strict=True)
         dense = [*(i for term, span in spans if not term.categorical for i in span), *range(features.count, width)]
         columns = []  # for each term and level of the chunk, with -1 for a level that the group lacks
@@ -137,38 +156,56 @@ class _Batches:
                 self.unknown_levels[term.name] += int(np.count_nonzero(values[:, -1]))
                 values[:, -1] = 0.0
             weights = np.ones(len(some)) if block.weights is None else block.weights[some]
-            self.by_place[place].add(values[:, :-1], weights, None if block.times is None else block.times[some])
+            for batch in self.by_place[place]:
+                batch.add(values[:, :-1], weights, None if block.times is None else block.times[some])
 
 
-def _digits(error: Any, scale: Any) -> float:
-    with np.errstate(all="ignore"):
-        worst = np.max(np.where(error > 0, error / scale, 0.0), initial=1e-16)
-    return max(0.0, -math.log10(worst)) if worst < 1 else 0.0
+def _compare_rows(fit: Fit, group: int, batches: list[Batch]) -> str | None:
+    """How the sources differ from a group's summary, if they do."""
+    assert fit.summary is not None
+    layout, settings = fit.features.layout, fit.features.design.settings
+    names = [*layout.terms[1:], *settings.target_names]
+    for view, batch in enumerate(batches):
+        if not same_counts(fit.summary[group, view], batch):
+            return "the sources' rows differ from the model's in their number, weights or times"
+        if (columns := np.flatnonzero(differing_columns(fit.summary[group, view], batch, layout))).size:
+            differing = list(dict.fromkeys(names[column] for column in columns))
+            return f"the sources' values differ from the model's in {listing(differing, 5)}"
+    return None
 
 
-def _compare(fit: Fit, group: int, batch: Batch, verdict: Verdict) -> None:
-    posterior, members = fit.posterior, fit.members(group)
-    if not posterior.determined[members].all() or not posterior.rows[members.start]:
-        return
-    shown = posterior.shown[members.start]
+def _compare_posteriors(fit: Fit, group: int, batch: Batch, found: list[Agreement]) -> str | None:
+    """Add the agreement of each of a group's determined regressions to `found`, and say what is wrong, if anything."""
+    posterior, members, fault = fit.posterior, fit.members(group), None
     for member in range(members.start, members.stop):
-        try:
-            expected = batch.solve(posterior, member)
-        except np.linalg.LinAlgError:
-            verdict.agrees, verdict.mean_digits, verdict.se_digits = False, 0.0, 0.0
-            return
-        se, finite = posterior.se[member, shown], np.isfinite(expected.se)
-        mean_error, se_error = (
-            np.abs(posterior.mean[member, shown] - expected.mean),
-            np.abs(se[finite] - expected.se[finite]),
-        )
-        # A coefficient that is zero within its error has no digits of its own to get right.
-        scale = np.maximum(np.abs(expected.mean), np.where(finite, expected.se, 1e-6 * expected.mean_slack))
-        verdict.mean_digits = min(verdict.mean_digits, _digits(mean_error, scale))
-        verdict.se_digits = min(verdict.se_digits, _digits(se_error, expected.se[finite]))
-        verdict.agrees &= bool((mean_error <= _TOLERANCE * expected.mean_slack).all())
-        with np.errstate(invalid="ignore"):
-            verdict.agrees &= not (se_error > _TOLERANCE * expected.se_slack * expected.se[finite]).any()
+        if posterior.determined[member]:
+            found.append(agreement(posterior, member, batch))
+            if not found[-1].within_rounding:
+                fault = "the posterior differs from the batch formula's by more than rounding can explain"
+        elif not is_collinear(posterior, member, batch):
+            fault = "the model is undetermined, and the batch formula is not"
+    return fault
+
+
+def _compare(snapshot: Snapshot, batches: _Batches, verdict: Verdict) -> None:
+    found: list[Agreement] = []
+    for number, fit in enumerate(snapshot.fits):
+        for group, key in enumerate(fit.keys):
+            members = fit.members(group)
+            if own := batches.by_place.get((number, group)):
+                faults = [_compare_rows(fit, group, own), _compare_posteriors(fit, group, own[FADED], found)]
+            elif fit.posterior.rows[members.start]:
+                faults = ["the sources have none of the model's rows"]
+            else:
+                continue
+            if fault := next(filter(None, faults), None):
+                verdict.differences.append(fault if snapshot.design.settings.by is None else f"group {key!r}: {fault}")
+            if not fit.posterior.determined[members].all():
+                verdict.undetermined += 1
+            elif np.isinf(fit.posterior.noise_sd[members]).any():
+                verdict.unknown_noise += 1
+    verdict.mean_digits = min((one.mean_digits for one in found), default=0.0)
+    verdict.se_digits = min((one.se_digits for one in found), default=0.0)
 
 
 @names_unknown_arguments
@@ -183,7 +220,7 @@ def verify(
     missing_values: MissingWords = None,
 ) -> Verdict:
     """Read the sources again, in flat memory. The keyword arguments are those of `fit`."""
-    snapshot, ledger = model.snapshot(missing_values=missing_values), model.ledger
+    snapshot, ledger = model.snapshot(summaries=True, missing_values=missing_values), model.ledger
     if not snapshot.rows:
         raise UsageError("The model has no rows yet, so there is nothing to verify. Fit it first.")
     text = {"encoding": encoding, "delimiter": delimiter, "decimal": decimal, "date_format": date_format}
@@ -208,6 +245,5 @@ def _verify(snapshot: Snapshot, ledger: Ledger, scan: Scan) -> Verdict:
     for name, count in (+batches.unknown_levels).items():
         verdict.problems.append(f"{count:,} rows have a level of {name!r} that the model lacks")
     verdict.problems += [f"the model has no group {key!r}" for key in sorted(batches.unknown_keys)]
-    for (fit, group), batch in batches.by_place.items():
-        _compare(snapshot.fits[fit], group, batch, verdict)
+    _compare(snapshot, batches, verdict)
     return verdict
