@@ -1,19 +1,19 @@
 """Locks that `fork` waits for, so that a child process gets every model whole and unlocked."""
 
-import itertools
 import os
 import threading
-from weakref import WeakValueDictionary
+import weakref
 
 _PATIENCE_SECONDS = 0.05
 
-_numbers = itertools.count()
-_locks: WeakValueDictionary[int, "threading.RLock"] = WeakValueDictionary()
+# Not a WeakSet, whose callback is Python code: a KeyboardInterrupt that struck there would be swallowed.
+_locks: set["weakref.ref[threading.RLock]"] = set()
 _forking = threading.local()
 
 
 def fork_safe_lock() -> "threading.RLock":
-    lock = _locks[next(_numbers)] = threading.RLock()
+    lock = threading.RLock()
+    _locks.add(weakref.ref(lock, _locks.discard))
     return lock
 
 
@@ -21,7 +21,7 @@ def _acquire_all() -> None:
     """A thread that holds one lock may need another, so a lock that stays busy makes us let go of the rest."""
     held: dict[int, threading.RLock] = {}
     _forking.held = held
-    while others := [lock for ref in _locks.valuerefs() if (lock := ref()) is not None and id(lock) not in held]:
+    while others := [lock for ref in _locks.copy() if (lock := ref()) is not None and id(lock) not in held]:
         for lock in others:
             if not lock.acquire(timeout=_PATIENCE_SECONDS):
                 _release_all()

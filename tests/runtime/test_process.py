@@ -4,11 +4,13 @@ import os
 import subprocess
 import sys
 import threading
+import weakref
 
 import pytest
 from support import fitted, houses
 
 import streamblr
+from streamblr.runtime import locks
 
 
 def printed(script, **environment):
@@ -105,3 +107,16 @@ print(round(p.predict([1]).mean, 9))
 """
     # This locator serves only code that was typed into IPython, so Numba finds no cache folder at all.
     assert printed(script, NUMBA_CACHE_LOCATOR_CLASSES="IPythonCacheLocator") == "2.0"
+
+
+def test_dropping_a_lock_runs_no_python_code_that_could_swallow_an_interrupt():
+    lock, calls = locks.fork_safe_lock(), []
+    registered = weakref.ref(lock)
+    assert registered in locks._locks
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
+    try:
+        del lock
+    finally:
+        sys.setprofile(None)
+    assert not calls
+    assert all(ref() is not None for ref in locks._locks)
