@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from streamblr.design.kinds import column_of_value, is_null
+from streamblr.design.labels import label
 from streamblr.errors import DataError
 
 
@@ -48,4 +50,9 @@ def _from_list(values: list[Any]) -> pa.Array:
             return pa.array([None if row is None else list(row) for row in values], pa.list_(pa.float64(), width))
         if len(forms) <= 1 or {kind for kind, _ in forms} in ({int, float}, {str, bytes}):
             return pa.array(values)
-    return pa.array([None if value is None else str(value) for value in values], pa.string())
+    return pa.array([None if value is None else _as_text(value) for value in values], pa.string())
+
+
+def _as_text(value: object) -> str:
+    """1 and 1.0 are one value, so they must not turn into two spellings, which would be two levels."""
+    return str(label(value) if isinstance(value, float | np.floating | Decimal) else value)

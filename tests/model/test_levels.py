@@ -148,3 +148,11 @@ def test_a_prior_finds_its_levels_and_names_those_that_no_row_has(tmp_path, capl
     model = streamblr.fit(frame, target="price", categorical="floor", prior=tmp_path / "p.json")
     close([model.mean[model.names.index(name)] for name in ("city=Ås", "floor=3")], 7, rtol=1e-6)
     assert "no row has had: 'city=Osol'." in caplog.text
+
+
+def test_a_number_in_a_mixed_list_is_one_level_whatever_its_type():
+    rows = [{"c": value, "y": float(i)} for i, value in enumerate([1, 1.0, np.float32(1), "a", 2.5])]
+    events = streamblr.Model("y", categorical="c")
+    events.update_many(rows)
+    assert streamblr.fit(rows, target="y", categorical="c").names == events.names
+    assert events.names == ["intercept", "c=1", "c=2.5", "c=a"]
