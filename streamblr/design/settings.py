@@ -178,6 +178,10 @@ class Settings:
         }
         return options | {"categorical": list(self.categorical)} | {name: getattr(self.prior, name) for name in _PRIOR}
 
+    def _means(self, formula: str, intercept: bool) -> bool:
+        targets, terms, implied = parse(formula)
+        return (targets, terms, implied and intercept) == (self.targets, self.terms, self.intercept)
+
     def confirmed(self, given: Mapping[str, Any], where: str, categories: Iterable[str]) -> Settings:
         """These settings with any new limits or missing values, if no other option in `given` contradicts them."""
         stored = self.options()
@@ -188,7 +192,7 @@ class Settings:
             if option in prior:
                 same = getattr(Prior(**prior), option) == stored[option]
             elif option == "formula" and self.formula is not None:
-                same = value == self.formula or parse(value)[:2] == (self.targets, self.terms)
+                same = value == self.formula or self._means(value, given.get("intercept", True))
             elif option == "half_life":
                 same = Forgetting.parse(value) == self.forgetting
             elif option == "categorical":

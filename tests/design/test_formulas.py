@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_same, fitted, houses
 
+import streamblr
 from streamblr import DataError, Model, UsageError
 from streamblr.design.formula import parse
 
@@ -170,3 +171,12 @@ def test_any_text_parses_or_is_refused_with_a_message(left, right):
             assert parse(text)[0]
         except UsageError as error:
             assert str(error).startswith("The formula")
+
+
+@pytest.mark.parametrize(("first", "second"), [("y ~ x", "y ~ x - 1"), ("y ~ x - 1", "y ~ x")])
+def test_a_checkpoint_refuses_a_formula_with_another_intercept(first, second, tmp_path):
+    rows, path = {"x": [1.0, 2.0, 4.0], "y": [1.0, 3.0, 2.0]}, tmp_path / "m.blr"
+    streamblr.fit(rows, checkpoint=path, formula=first)
+    with pytest.raises(streamblr.UsageError, match="formula"):
+        streamblr.fit(rows, checkpoint=path, formula=second)
+    assert streamblr.fit(rows, checkpoint=path, formula=first.replace(" ", "")).n_rows == 6
