@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import math
+import re
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from streamblr.design.columns import columns_from_state
+from streamblr.design.formula import parse
 from streamblr.design.labels import is_value, kept_apart
-from streamblr.design.settings import Settings
+from streamblr.design.settings import Settings, as_tuples
 from streamblr.design.terms import Design
+from streamblr.errors import UsageError
 from streamblr.linalg.arrays import Array
 
 State = dict[str, Any]
@@ -84,9 +88,8 @@ class Version1:
         rows = stored.pop("tally")
         labels = [*rows["keys"], *(text for own in rows["levels"] for level in own for text in level)]
         if len(stored["cursor"]) == 2 and any(map(is_value, labels)):
-            return (
-                None  # this part of a text file was read with 3.0 as 3, and the rest would not be, so it starts again
-            )
+            # This part of a text file was read with 3.0 as 3, and the rest would not be, so it starts again.
+            return None
         summary = self._summary(rows["summary"])
         return stored | {
             "summary": {"keys": rows["keys"], "levels": rows["levels"], "summary": summary, "skipped": _skipped(rows)}
@@ -94,7 +97,8 @@ class Version1:
 
     def migrated(self, manifest: State) -> State:
         ledger, stored = manifest["ledger"], manifest["state"]
-        state = {"settings": manifest["settings"], "columns": {}, "groups": None, "arrays": manifest["unnamed"]}
+        settings = manifest["settings"] | {"formula": _formula_as_fitted(manifest["settings"])}
+        state = {"settings": settings, "columns": {}, "groups": None, "arrays": manifest["unnamed"]}
         if stored is not None:
             # Without a zone, hours were told in UTC.
             state["columns"] = {
@@ -105,6 +109,21 @@ class Version1:
             state["groups"] = self._groups(stored, Design(Settings.from_state(state["settings"]), columns))
         ledger["unfinished"] = self._unfinished(ledger["unfinished"])
         return state | {"journal": ledger.pop("journal"), "ledger": ledger}
+
+
+def _formula_as_fitted(settings: State) -> str | None:
+    """`after - before ~ x` fitted `after`. It becomes `after ~ x`, so that it cannot pass for the difference."""
+    formula: str | None = settings["formula"]
+    if formula is None:
+        return None
+    targets = " + ".join(
+        f"`{text}`" if is_column and not text.isidentifier() else text for text, is_column in settings["targets"]
+    )
+    fitted = re.sub(r"^(`[^`]*`|[^`~])*", lambda _: f"{targets} ", formula, count=1)
+    with suppress(UsageError):  # syntax that has been dropped cannot be mistaken for another meaning
+        if parse(fitted)[0] == as_tuples(settings["targets"]) != parse(formula)[0]:
+            return fitted
+    return formula
 
 
 def _skipped(stored: State) -> State:

@@ -44,7 +44,9 @@ class Groups(Mapping[str, Group]):
     def __getitem__(self, key: object) -> Group:
         with self._lock, suppress(ValueError):
             store = self._store()
-            if (text := label(key)) is not None and (held := store.key(text)) in store.places:
+            # Checkpoints of format 1 may hold both 'a' and 'a ', which `label` would trim.
+            text = key if isinstance(key, str) and key in store.places else label(key)
+            if text is not None and (held := store.key(text)) in store.places:
                 return Group(self._lock, self._store, store.name(held))
         raise KeyError(key)
 
