@@ -45,12 +45,12 @@ def same_counts(summary: Summary, batch: Batch) -> bool:
 
 def differing_columns(summary: Summary, batch: Batch, layout: Layout) -> Mask:
     """The features and targets whose own moments differ or, if none does, whose covariances do."""
-    mean, cov, triangle = batch.mean, batch.cov, summary.factor.triangle
+    mean, cov = batch.mean, batch.cov
     is_level = np.append(layout.families != NUMERIC, [False] * layout.targets)
     sd = np.sqrt(cov.diagonal() + is_level * mean**2)  # levels are summed as they stand, and not about their means
     slack = _MOMENT_TOLERANCE * sd + 16 * _EPSILON * np.abs(mean) + _SMALLEST_SD
     cov_slack = np.outer(slack, sd + slack) + np.outer(sd, slack)
-    apart = ~(np.abs(triangle.T @ triangle / summary.weight - cov) <= cov_slack)
+    apart = ~(np.abs(summary.products() / summary.weight - cov) <= cov_slack)
     own = ~(np.abs(summary.mean - mean) <= slack) | apart.diagonal()
     return np.asarray(own if own.any() else apart.any(axis=0))
 

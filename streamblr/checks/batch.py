@@ -38,10 +38,10 @@ class Solution:
 
 
 class Batch:
-    """`triangle` is R from the QR of [1, [X, y] - origin], taken a slice of rows at a time."""
+    """R from the QR of [1, [X, y] - origin], taken a slice of rows at a time."""
 
     def __init__(self, width: int, forgetting: Forgetting) -> None:
-        self.triangle, self.origin = np.zeros((1 + width, 1 + width)), np.zeros(width)
+        self._r, self.origin = np.zeros((1 + width, 1 + width)), np.zeros(width)
         self.rows, self.count = 0, 0.0
         self._half_life, self._now = forgetting.half_life, -np.inf
 
@@ -50,31 +50,31 @@ class Batch:
         times = self.rows + np.arange(len(values), dtype=float) if times is None else times
         now = max(self._now, times.max())
         keep, old = (0.5 ** ((now - then) / self._half_life) for then in (times, self._now if self.rows else now))
-        earlier, weights = np.sqrt(old) * self.triangle, weights * keep
+        earlier, weights = np.sqrt(old) * self._r, weights * keep
         origin = np.average(np.vstack([self.origin, values]), axis=0, weights=np.append(earlier[0, 0] ** 2, weights))
         earlier[0, 1:] += earlier[0, 0] * (self.origin - origin)
         rows = np.sqrt(weights)[:, None] * np.column_stack([np.ones(len(values)), values - origin])
-        self.triangle, self.origin = _triangle(np.vstack([earlier, rows])), origin
+        self._r, self.origin = _triangle(np.vstack([earlier, rows])), origin
         self.rows, self._now = self.rows + len(values), float(now)
         self.count = float(old * self.count + np.sum(keep))
 
     @property
     def weight(self) -> float:
-        return float(self.triangle[0, 0] ** 2)
+        return float(self._r[0, 0] ** 2)
 
     @property
     def mean(self) -> Array:
-        return np.asarray(self.origin + self.triangle[0, 1:] / self.triangle[0, 0])
+        return np.asarray(self.origin + self._r[0, 1:] / self._r[0, 0])
 
     @property
     def cov(self) -> Array:
         """The columns' weighted covariances."""
-        return self.triangle[1:, 1:].T @ self.triangle[1:, 1:] / self.weight
+        return self._r[1:, 1:].T @ self._r[1:, 1:] / self.weight
 
     @property
     def unshifted(self) -> Array:
         """R for [1, X, y] itself."""
-        return np.asarray(self.triangle + np.outer(self.triangle[:, 0], np.append(0.0, self.origin)))
+        return np.asarray(self._r + np.outer(self._r[:, 0], np.append(0.0, self.origin)))
 
     def solve(self, posterior: Posterior, member: int) -> Solution:
         """Under the prior that `posterior` reports for one regression of its stack."""
@@ -83,7 +83,7 @@ class Batch:
         prior = _prior_rows(posterior, member)
         rows = np.vstack([self.unshifted[:, :p], prior])
         # With an intercept, the first unknown is the line's height above the origin.
-        data, origin = (self.triangle, self.origin) if layout.intercept else (self.unshifted, 0 * self.origin)
+        data, origin = (self._r, self.origin) if layout.intercept else (self.unshifted, 0 * self.origin)
         free = _free_directions(posterior, member)
         basis, offset = free.copy(), np.zeros(p)
         basis[0] -= origin[: p - 1] @ free[1:]

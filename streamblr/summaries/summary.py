@@ -120,6 +120,10 @@ class Summary:
         """Each column's weighted sum of squares, about its mean or about zero."""
         return self.factor.squares(centred=centred)
 
+    def products(self) -> Array:
+        """The weighted sums of products of each pair of columns, about their means."""
+        return np.asarray(self.factor.triangle.swapaxes(-1, -2) @ self.factor.triangle)
+
     def used(self) -> Mask:
         """For the shape (..., views): the columns that were not zero in every row."""
         return self[..., LIFETIME, :].squares(centred=False) > 0
