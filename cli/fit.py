@@ -6,6 +6,7 @@ import click
 from streamblr.runtime.lazy import needing_extra
 
 from . import options
+from .tables import print_summary
 from .terminal import Interrupted, ProgressBar, say
 
 
@@ -78,4 +79,4 @@ def fit(sources: tuple[str, ...], no_intercept: bool, scheduler: str | None, **r
         if rest["watch"]:
             return
         raise
-    click.echo(model.summary().text(options.COEFFICIENTS_SHOWN))
+    print_summary(model.summary(), rest["checkpoint"])

@@ -1,6 +1,6 @@
 import click
 
-from . import options
+from .tables import print_summary
 from .terminal import say
 
 
@@ -49,4 +49,4 @@ def merge(checkpoints: tuple[str, ...], output: str) -> None:
                 raise DataError(f"{place.name}: {error}") from None
         assert total is not None
         writer.save(total.to_checkpoint())
-    click.echo(total.summary().text(options.COEFFICIENTS_SHOWN))
+    print_summary(total.summary(), output)

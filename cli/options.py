@@ -7,9 +7,6 @@ import click
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Commands that change a model print this many coefficients, and `show` prints them all.
-COEFFICIENTS_SHOWN = 200
-
 
 def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
     def decorate(function: F) -> F:

@@ -1,9 +1,15 @@
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from . import options
+from .tables import print_summary
 from .terminal import print_json, say
+
+if TYPE_CHECKING:
+    from streamblr.results.level_effects import LevelEffects
 
 
 def _files(model: Any) -> list[dict[str, Any]]:
@@ -47,14 +53,26 @@ def _show_files(model: Any, as_json: bool, as_csv: bool) -> None:
         click.echo(aligned(rows))
 
 
+def _show_effects(effects: LevelEffects, as_json: bool, as_csv: bool) -> None:
+    if as_json:
+        print_json({"effects": effects.to_records()})
+    elif as_csv:
+        from streamblr.io.writers import write_tables
+
+        write_tables([effects.to_arrow()], "-")
+    else:
+        click.echo(effects.text())
+
+
 @click.command()
 @options.checkpoint_argument
 @options.json_option
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @click.option("--files", is_flag=True, help="List the files that were read instead.")
+@click.option("--effects", metavar="COLUMN", help="List every level of this category instead, with its rows.")
 @options.level_option
-def show(checkpoint: str, as_json: bool, as_csv: bool, files: bool, level: float) -> None:
-    """Print the coefficients in a checkpoint.
+def show(checkpoint: str, as_json: bool, as_csv: bool, files: bool, effects: str | None, level: float) -> None:
+    """Print the terms and coefficients in a checkpoint.
 
     \b
     Example:
@@ -64,11 +82,15 @@ def show(checkpoint: str, as_json: bool, as_csv: bool, files: bool, level: float
 
     if as_json and as_csv:
         raise click.UsageError("Give --json or --csv, not both.")
+    if files and effects is not None:
+        raise click.UsageError("Give --files or --effects, not both.")
     model = load_model(checkpoint)
     if unfinished := model.ledger.unfinished:
         say(f"{unfinished.path} is partly read, and none of its rows count until `streamblr fit` finishes it.")
     if files:
         _show_files(model, as_json, as_csv)
+    elif effects is not None:
+        _show_effects(model.effects(effects), as_json, as_csv)
     elif as_json:
         print_json(model.summary(level).to_dict())
     elif as_csv:
@@ -76,4 +98,4 @@ def show(checkpoint: str, as_json: bool, as_csv: bool, files: bool, level: float
 
         write_tables([model.summary(level).to_arrow()], "-")
     else:
-        click.echo(model.summary(level).text())
+        print_summary(model.summary(level), checkpoint, most=None)

@@ -3,6 +3,7 @@ from typing import Any
 import click
 
 from . import options
+from .tables import print_summary
 
 
 @click.command()
@@ -28,4 +29,4 @@ def tune(checkpoint: str, **prior: Any) -> None:
         model.tune(**arguments)
         table = model.summary()  # a prior that leaves the model undetermined is not saved
         writer.save(model.to_checkpoint())
-    click.echo(table.text(options.COEFFICIENTS_SHOWN))
+    print_summary(table, checkpoint)

@@ -35,6 +35,8 @@ from streamblr.io.sources import Sources
 from streamblr.ledger.entries import Ledger
 from streamblr.linalg.arrays import Array
 from streamblr.results.coefficients import Coefficients
+from streamblr.results.components import Component, components
+from streamblr.results.level_effects import LevelEffects, level_effects
 from streamblr.results.predictions import predict_table
 from streamblr.results.snapshot import Snapshot
 from streamblr.runtime.interrupts import finish
@@ -305,6 +307,16 @@ class Model(Results):
     def summary(self, level: float = 0.95) -> Coefficients:
         """The coefficients with central intervals. It prints as a table, and has `to_pandas` and `to_dict`."""
         return Coefficients(self.snapshot().require_determined(), level)
+
+    @property
+    def components(self) -> dict[str, Component]:
+        """For each column whose levels are pooled: the `names`, `sd` and `correlation` of what varies with it."""
+        with self._lock:
+            return components(self._current().design, self.posterior().require_determined())[0]
+
+    def effects(self, column: str) -> LevelEffects:
+        """Each level of a category, with its rows and effects. It has `to_pandas` and `to_arrow`."""
+        return level_effects(self.snapshot(summaries=True).require_determined(), column)
 
     def __repr__(self) -> str:
         return f"<Model of {', '.join(self.settings.target_names)}, {self.n_rows:,} rows>"

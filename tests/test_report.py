@@ -120,7 +120,7 @@ def test_bad_plot_options(frame, options):
 
 def test_a_model_is_a_table_in_a_notebook():
     html = fitted(pa.table({"y": np.arange(12.0), "k": AWKWARD * 2}), "y")._repr_html_()
-    assert html.count("<tr>") == 2 + len(AWKWARD)
+    assert html.count("<tr>") == 2 + 2 + len(AWKWARD)
     assert "<script" not in html
 
 

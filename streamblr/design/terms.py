@@ -13,6 +13,7 @@ from streamblr.design.labels import by_value
 from streamblr.design.settings import Settings
 from streamblr.design.times import takes_naive_times
 from streamblr.errors import DataError, UsageError
+from streamblr.inference.layout import INTERCEPT
 from streamblr.linalg.arrays import Indices
 from streamblr.linalg.thresholds import block_rows
 from streamblr.runtime.lazy import cached_property
@@ -52,6 +53,16 @@ class Term:
     def column(self) -> str | None:
         """The column that this term is, unless it is computed."""
         return self.factors[0].column if len(self.factors) == 1 else None
+
+    @property
+    def key(self) -> str:
+        """The categories that it varies with."""
+        return ":".join(factor.name for factor in self.categorical)
+
+    @property
+    def effect(self) -> str:
+        """What varies with its key: the intercept, or the slope of its numeric part."""
+        return ":".join(factor.name for factor in self.numeric) or INTERCEPT
 
     @property
     def fixed(self) -> bool:

@@ -10,6 +10,7 @@ from streamblr.design.labels import by_value, label
 from streamblr.groups.store import GroupStore
 from streamblr.inference.posterior import Posterior
 from streamblr.inference.results import Results
+from streamblr.results.components import Component, components
 
 
 class Group(Results):
@@ -30,6 +31,11 @@ class Group(Results):
             store = self._store()
             stack, group = store.find(store.key(self.key))
             return stack.posterior.rows_in(slice(group, group + 1))
+
+    @property
+    def components(self) -> dict[str, Component]:
+        with self._lock:
+            return components(self._store().design, self.posterior().require_determined())[0]
 
     def __repr__(self) -> str:
         return f"<Group {self.key!r}, {self.n_rows:,} rows>"

@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import html
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from streamblr.design import buffers
-from streamblr.design.labels import by_value
+from streamblr.design.labels import by_value, printable
 from streamblr.design.terms import Design
 from streamblr.inference.prediction import quantile
+from streamblr.results.columns import in_order_of_groups
+from streamblr.results.components import components, term_cells
 from streamblr.results.facts import facts
-from streamblr.results.formatting import aligned, jsonable, number
+from streamblr.results.formatting import aligned, html_table, jsonable, number
 from streamblr.results.snapshot import Fit, Snapshot
 from streamblr.runtime.lazy import cached_property
+
+# An abridged category with more levels than the first number shows the second at each end.
+_LONGEST_CATEGORY, _EXTREMES = 8, 3
+
+_Row = tuple[Any, ...]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,11 +46,7 @@ class Coefficients:
         reach = quantile(self.level, dof) * se
         columns |= {"lower": buffers.from_numpy(mean - reach), "upper": buffers.from_numpy(mean + reach)}
         table = pa.Table.from_arrays(list(columns.values()), list(columns))
-        if self.design.settings.by is None:
-            return table
-        keys = columns["group"].to_pylist()
-        rank = {key: i for i, key in enumerate(sorted(set(keys), key=by_value))}
-        return table.take(buffers.from_numpy(np.argsort([rank[key] for key in keys], kind="stable")))
+        return table if self.design.settings.by is None else in_order_of_groups(table)
 
     @property
     def _labels(self) -> list[str]:
@@ -77,7 +82,11 @@ class Coefficients:
     def to_dict(self) -> dict[str, Any]:
         """What `streamblr show --json` prints. Infinite and undefined numbers are None."""
         snapshot, settings = self.snapshot, self.design.settings
-        records = {key: self._record(fit, group) for fit in snapshot.fits for group, key in enumerate(fit.keys)}
+        records = {
+            key: self._record(fit, group) | {"components": {column: one.to_dict() for column, one in pooled.items()}}
+            for fit in snapshot.fits
+            for group, (key, pooled) in enumerate(zip(fit.keys, components(self.design, fit.posterior), strict=True))
+        }
         common = {
             "target": settings.target_names[0] if len(settings.targets) == 1 else settings.target_names,
             "rows": snapshot.rows,
@@ -93,23 +102,59 @@ class Coefficients:
         """The lines above the table, each a label and its text."""
         return facts(self.snapshot)
 
-    def cells(self, most: int | None) -> list[list[str]]:
+    def terms(self) -> list[list[str]]:
+        """What is assumed of each term, under a header."""
+        return term_cells(self.snapshot)
+
+    def _rows(self) -> Iterator[_Row]:
+        for batch in self.to_arrow().to_batches(1024):
+            yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
+
+    def _cells(self, rows: Iterable[_Row]) -> list[list[str]]:
         tail = 50 * (1 - self.level)
         header = [*self._labels, "coefficient", "mean", "se", f"{tail:.4g}%", f"{100 - tail:.4g}%"]
-        columns = [column.to_pylist() for column in self.to_arrow().slice(0, most).columns]
-        return [
-            header,
-            *([c if isinstance(c, str) else number(c) for c in row] for row in zip(*columns, strict=True)),
-        ]
+        return [header, *([cell if isinstance(cell, str) else number(cell) for cell in row] for row in rows)]
+
+    def cells(self, most: int | None) -> list[list[str]]:
+        return self._cells(islice(self._rows(), most))
 
     def rest(self, most: int | None) -> str:
         hidden = 0 if most is None else self._flat.num_rows - most
         return f"... and {hidden:,} more coefficients" if hidden > 0 else ""
 
-    def text(self, most: int | None = None) -> str:
-        """The facts, and the first `most` coefficients."""
-        above = aligned([list(fact) for fact in self.facts()], left=2)
-        return f"{above}\n\n{aligned(self.cells(most), left=1 + len(self._labels))}\n{self.rest(most)}".rstrip()
+    def _abridged(self, see_all: Callable[[str], str]) -> Iterator[tuple[_Row | str, int]]:
+        """The rows, with a note in place of the middle of each long category, and how many each stands for."""
+        name, mean = len(self._labels), len(self._labels) + 1
+        terms = {
+            fit.features.layout.names[1 + start + i]: term
+            for fit in self.snapshot.fits
+            for term, start, levels in zip(self.design.sparse, fit.features.starts, fit.features.levels, strict=True)
+            for i in range(len(levels))
+        }
+        for (_, term), run in groupby(self._rows(), lambda row: (row[:name], terms.get(row[name]))):
+            if len(rows := list(run)) <= _LONGEST_CATEGORY or term is None:
+                yield from ((row, 1) for row in rows)
+                continue
+            rows.sort(key=lambda row: -(row[mean] or 0.0))
+            hidden = len(rows) - 2 * _EXTREMES
+            yield from ((row, 1) for row in rows[:_EXTREMES])
+            yield printable(f"... {hidden:,} levels in between: {see_all(term.key)}"), hidden
+            yield from ((row, 1) for row in rows[-_EXTREMES:])
+
+    def text(self, most: int | None = None, see_all: Callable[[str], str] | None = None) -> str:
+        """The facts, the terms, and the first `most` lines of coefficients.
+
+        With `see_all`, which tells how to list a column's levels, a long category shows its highest and lowest.
+        """
+        entries = list(islice(self._abridged(see_all) if see_all else ((row, 1) for row in self._rows()), most))
+        cells = self._cells(entry for entry, _ in entries if not isinstance(entry, str))
+        lines = iter(aligned(cells, left=1 + len(self._labels)).split("\n"))
+        table = [next(lines), *(entry if isinstance(entry, str) else next(lines) for entry, _ in entries)]
+        parts = [aligned([list(fact) for fact in self.facts()], left=2)]
+        if self.design.terms:
+            parts.append(aligned(self.terms(), left=2))
+        parts.append("\n".join([*table, self.rest(sum(count for _, count in entries))]))
+        return "\n\n".join(parts).rstrip()
 
     def __str__(self) -> str:
         return self.text()
@@ -118,11 +163,6 @@ class Coefficients:
         return self.text(60)
 
     def _repr_html_(self) -> str:
-        def row(tag: str, cells: list[str]) -> str:
-            return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
-
-        header, *body = self.cells(200)
         above = "<br>".join(f"<b>{name}</b> {html.escape(text)}" for name, text in self.facts())
-        rows = "".join(row("td", cells) for cells in body)
-        table = f"<table><thead>{row('th', header)}</thead><tbody>{rows}</tbody></table>"
-        return f'<div class="tex2jax_ignore mathjax_ignore"><p>{above}</p>{table}{self.rest(200)}</div>'
+        tables = html_table(self.terms()) + html_table(self.cells(200))
+        return f'<div class="tex2jax_ignore mathjax_ignore"><p>{above}</p>{tables}{self.rest(200)}</div>'

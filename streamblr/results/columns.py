@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamblr.design import buffers
+from streamblr.design.labels import by_value
 from streamblr.inference.posterior import Posterior
 from streamblr.linalg.arrays import Array
 
@@ -21,6 +22,13 @@ def determined_values(posterior: Posterior, name: str) -> Array:
     with np.errstate(all="ignore"):
         values: Array = getattr(posterior, name)
     return values if determined.all() else np.where(determined.reshape(-1, *[1] * (values.ndim - 1)), values, np.nan)
+
+
+def in_order_of_groups(table: pa.Table) -> pa.Table:
+    """Sorted by the column `group`, with keys that are numbers in the order of their values."""
+    keys = table["group"].to_pylist()
+    rank = {key: i for i, key in enumerate(sorted(set(keys), key=by_value))}
+    return table.take(buffers.from_numpy(np.argsort([rank[key] for key in keys], kind="stable")))
 
 
 def coefficient_columns(

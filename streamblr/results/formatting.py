@@ -1,5 +1,6 @@
 """Numbers and tables as text or JSON."""
 
+import html
 import math
 from typing import Any
 
@@ -17,6 +18,16 @@ def jsonable(values: Array) -> Any:
 
 def number(value: float | None) -> str:
     return "" if value is None or math.isnan(value) else f"{value:.6g}"
+
+
+def html_table(cells: list[list[str]]) -> str:
+    """The first row is the header."""
+
+    def row(tag: str, texts: list[str]) -> str:
+        return f"<tr>{''.join(f'<{tag}>{html.escape(text)}</{tag}>' for text in texts)}</tr>"
+
+    body = "".join(row("td", texts) for texts in cells[1:])
+    return f"<table><thead>{row('th', cells[0])}</thead><tbody>{body}</tbody></table>"
 
 
 def aligned(rows: list[list[str]], left: int = 1) -> str:

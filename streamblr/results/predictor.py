@@ -129,7 +129,7 @@ class Predictor:
             self.design.sparse, rows.levels, rows.block.sparse, unseen, strict=True
         ):
             if lacking.any():
-                column = ":".join(factor.name for factor in term.categorical)
+                column = term.key
                 masks[column] = masks[column] | lacking if column in masks else lacking
                 examples.setdefault(column, ":".join(own[indicators.codes[lacking.argmax()]]))
         return UnseenLevels(Counter({column: int(mask.sum()) for column, mask in masks.items()}), examples)
