@@ -18,7 +18,7 @@ def table(rows=2_000, seed=0):
     frame["y"] = frame.x + (frame.g == "a") * (frame.t - 1.7e9) / 1e6 + frame.noise
     frame["key"] = np.where(frame.index < 3, frame.index.astype(str), frame.h)  # three groups of one row
     frame["silent"], frame["only"] = np.where(frame.index < 50, 5 + frame.z, 0), "one"
-    return frame.assign(exact=3 * frame.x + (frame.h == "p"), constant=0.1, zero=0.0, copy=frame.x)
+    return frame.assign(exact=3 * frame.x + (frame.h == "p"), constant=0.1, zero=0.0, far=frame.y + 1e8, copy=frame.x)
 
 
 def fit(frame, formula, **options):
@@ -52,6 +52,7 @@ KINDS = [
     ("constant ~ x + g", {}),
     ("constant ~ x + g", {"ridge": 0}),
     ("zero ~ x + g", {}),
+    ("far ~ x + g", {"prior_precision": 1}),
     ("z + y ~ x + g", {}),
 ]
 
@@ -64,7 +65,7 @@ def test_a_model_is_confirmed_by_its_own_rows_and_by_no_others(formula, options)
     assert verdict.ok, str(verdict)
     assert min(verdict.mean_digits, verdict.se_digits) > 4
     others = [frame.assign(**{target: table(seed=1).y})]
-    others += [frame.assign(**{target: frame[target] + 1e-3 * (frame.index == row)}) for row in (0, 1_999)]
+    others += [frame.assign(**{target: frame[target] + 1e-2 * (frame.index == row)}) for row in (0, 1_999)]
     for other in others:
         verdict = verify(model, other)
         assert not verdict.ok

@@ -104,6 +104,8 @@ def agreement(posterior: Posterior, member: int, batch: Batch) -> Agreement:
     reach = np.linalg.norm(target) + np.abs(expected.mean) @ expected.sizes
     fit_slack = _TOLERANCE * (reach + expected.condition * expected.residual)
     uncentred_unit = np.maximum(unit, np.linalg.norm(expected.root[shown], axis=1))
+    if layout.intercept:  # it is a difference from the target's mean, and has that one's rounding under any prior
+        uncentred_unit[0] = max(uncentred_unit[0], batch.weight**-0.5)
     fitted_error = np.linalg.norm(data[:, : len(shown)][:, shown] @ (found_mean - expected.mean[shown]))
     within_rounding = (
         _relative(found_mean, mean, uncentred_unit) <= fit_slack
