@@ -135,7 +135,7 @@ class SequentialPosterior(Results):
             elif status == WOKEN:
                 undo = self.undoing([group])
                 try:
-                    self._solver.wake(self._store, group, x, weight)
+                    self._solver.wake(self._store, group, x)
                     learn()
                     return
                 except BaseException:
@@ -291,7 +291,7 @@ class SequentialPosterior(Results):
         if len(each) == 1:
             return _new(Prediction, each[0])
         mean, se, se_mean, dof = np.transpose(each)
-        return Prediction(mean, se, se_mean, float(dof[0]))
+        return Prediction(mean, se, se_mean, self._solver.penalty.reported_dof(dof))
 
     def predict_plain(self, x: Array, group: int) -> Prediction:
         """`predict` with no lock and a trusted row `x`, for an owner that has its own lock."""

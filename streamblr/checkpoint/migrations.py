@@ -15,6 +15,7 @@ from streamblr.design.labels import is_value, kept_apart
 from streamblr.design.settings import Settings, as_tuples
 from streamblr.design.terms import Design
 from streamblr.errors import UsageError
+from streamblr.inference.penalty import Tuning
 from streamblr.linalg.arrays import Array
 
 State = dict[str, Any]
@@ -23,7 +24,7 @@ State = dict[str, Any]
 class Version1:
     """It kept the groups that had only seen tables in one stack, and each of the others as a `member`.
 
-    Each becomes a stack. A member's tuning is kept, and its posterior is built again from that on first use.
+    Each becomes a stack. A stated prior keeps its tuning. The automatic one had another rule, and is tuned afresh.
     """
 
     def __init__(self, values: Array) -> None:
@@ -45,10 +46,9 @@ class Version1:
         """One group's settled or recent summary."""
         return stored and {"groups": [0]} | self._summary(stored | {"shape": [1, *stored["shape"]]})
 
-    def _tuning(self, stored: State, automatic: bool) -> State:
+    def _tuning(self, stored: State) -> State:
         noise_sd, scales, level_scales = (self._array(stored[name]) for name in ("noise_sd", "scales", "level_scales"))
-        numeric = np.full((len(scales), 1), np.inf) if automatic else scales[:, :1]
-        return {"noise_sd": noise_sd, "scales": scales, "family_scales": np.hstack([numeric, level_scales])}
+        return Tuning.stated(noise_sd, scales, np.hstack([scales[:, :1], level_scales]))._asdict()
 
     def _member(self, stored: State, automatic: bool) -> State:
         store = {
@@ -56,8 +56,9 @@ class Version1:
             "settled": self._part(stored["settled"]),
             "recent": self._part(stored["recent"]),
         }
-        solver: State = {"widened_at": [stored["widened_at"]], "held": [0], "left": [stored["left"]], "current": []}
-        solver["tuning"] = self._tuning(stored["tuning"], automatic)
+        solver: State = {"widened_at": [stored["widened_at"]], "held": [], "left": [], "current": []}
+        if not automatic:
+            solver |= {"held": [0], "left": [stored["left"]], "tuning": self._tuning(stored["tuning"])}
         return {"levels": stored["levels"], "posterior": {"groups": 1, "store": store, "solver": solver}}
 
     def _stacked(self, stored: State) -> State:

@@ -100,14 +100,18 @@ class Batch:
         """The noise SD, and its degrees of freedom."""
         if posterior.gaussian:
             return posterior.tuning.noise_sd[member], np.inf
-        dof = self.count - posterior.penalty.free[member % len(posterior.penalty.free)]
-        return (residual / np.sqrt(dof), dof) if dof > 0 else (np.inf, 0.0)
+        spare = self.count - posterior.penalty.free[member % len(posterior.penalty.free)]
+        dof, divisor = spare - posterior.tuning.dof_cost[member], spare - posterior.tuning.noise_cost[member]
+        return (residual / np.sqrt(divisor) if min(dof, divisor) > 0 else np.inf), max(dof, 0.0)
 
 
 def _prior_rows(posterior: Posterior, member: int) -> Array:
     """A root of the prior's precision, relative to the noise."""
-    root = posterior.penalty.root
-    return np.asarray(posterior.tuning.scales[member][:, None] * (np.diag(root) if root.ndim == 1 else root))
+    root, tuning = posterior.penalty.root, posterior.tuning.each(lambda values: values[member, None])
+    rows = tuning.scales[0][:, None] * (np.diag(root) if root.ndim == 1 else root)
+    if posterior.penalty.anchors:
+        posterior.penalty.write_rows(tuning, rows[None, 1:, 1:])
+    return np.asarray(rows)
 
 
 def _free_directions(posterior: Posterior, member: int) -> Array:

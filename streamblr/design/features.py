@@ -101,11 +101,26 @@ class Features:
             families=np.array(families, np.intp),
             categorical=tuple(term.name for term in design.sparse),
             fixed=fixed,
+            sloped=tuple(family for family, term in enumerate(design.sparse, 1) if term.numeric),
+            anchors=self._anchors(),
             contrasts=tuple(self._contrasts()) if fixed or not settings.prior.automatic else (),
             centred=tuple(self._centred()),
             grouped=settings.by is not None,
             identity=name_identity,
         )
+
+    def _anchors(self) -> dict[int, Indices]:
+        """For each pooled term of slopes by level, the feature of each level's own effect, where there is one."""
+        sparse, anchors = self.design.sparse, {}
+        for term, slopes in enumerate(sparse):
+            names = [factor.name for factor in slopes.categorical]
+            for other, effects in enumerate(sparse) if slopes.numeric and not slopes.fixed else ():
+                own = [factor.name for factor in effects.categorical]
+                if not effects.numeric and sorted(own) == sorted(names):
+                    levels = (tuple(level[names.index(name)] for name in own) for level in self.levels[term])
+                    codes = np.array([self.code(other, level) for level in levels], np.intp)
+                    anchors[1 + term] = self.starts[other] + codes
+        return anchors
 
     def _by_order(self) -> list[TermLevels]:
         """The intercept and the terms, from the fewest categories to the most."""

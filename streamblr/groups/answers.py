@@ -31,8 +31,9 @@ def draw(store: GroupStore, events: Sequence[Event], count: int, random: np.rand
         for i, row in enumerate(rows):
             features[i], columns = stack.encoder.encode(events[row])
             for column in columns:
-                shared = unseen.setdefault(name_identity(column.name), column._replace(value=np.zeros(len(rows))))
-                shared.value[i] = column.value
+                blank = column._replace(value=np.zeros(len(rows)), present=np.zeros(len(rows)))
+                shared = unseen.setdefault(name_identity(column.name), blank)
+                shared.value[i], shared.present[i] = column.value, 1.0
         posterior = stack.posterior.posterior(group).require_determined()
         means[:, :, rows] = posterior.draw_lines(features, list(unseen.values()), count, random)
     return means

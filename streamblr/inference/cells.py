@@ -3,10 +3,13 @@
 # The cells for one group and target, which the row kernels index directly.
 STATUS = 0  # of the whole group, in its first target's cells
 COUNT = 1  # the rows, after forgetting
-FREE = 2  # the degrees of freedom that flat coefficients use
-NOISE_SD = 3  # NaN where it is integrated out
-PRIOR_LEFT = 4  # log2 of the share of the prior that has not faded with the data
-FACTOR = 5  # from here: the `Cholesky` of the data and the prior together
+DOF_USED = 2  # what the coefficients take from the count to leave the degrees of freedom
+NOISE_USED = 3  # the same for the number that divides the misfit to give the noise variance
+NOISE_SD = 4  # NaN where it is integrated out
+PRIOR_LEFT = 5  # log2 of the share of the prior that has not faded with the data
+CONSTANT = 6  # the value of a target that the tuning has never seen vary, and otherwise NaN
+DUE = 7  # the count at which the automatic prior is tuned again. NaN under a stated prior.
+FACTOR = 8  # from here: the `Cholesky` of the data and the prior together
 
 # The values of STATUS. Each implies the one before it, from CURRENT on.
 STALE = 0

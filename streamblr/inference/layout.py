@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -26,6 +26,10 @@ class Layout:
     categorical: tuple[str, ...] = ()
     # The families that are not pooled. They are flat under the automatic prior, and under any that does not name them.
     fixed: tuple[int, ...] = ()
+    # The families that are slopes by level, such as `g:t`.
+    sloped: tuple[int, ...] = ()
+    # For each of those that is pooled and whose levels also have effects of their own, `g`: those effects' features.
+    anchors: Mapping[int, Indices] = field(default_factory=dict)
     # Pairs of sets of coefficients. The first set's columns add up to a combination of the second's, so under a
     # flat prior the first can be made to sum to zero.
     contrasts: tuple[tuple[Indices, Indices], ...] = ()

@@ -144,4 +144,4 @@ def predict_matrix(posterior: Posterior, X: Any, unseen: Sequence[Unseen]) -> Pr
     for _ in _over_blocks(one, len(X), 1 + layout.features):
         pass
     mean, se, se_mean = results[:, 0] if layout.targets == 1 else map(by_target, results)
-    return Prediction(mean, se, se_mean, float(posterior.dof[0]))
+    return Prediction(mean, se, se_mean, posterior.penalty.reported_dof(posterior.dof))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -11,8 +11,8 @@ import numpy as np
 from streamblr.inference.layout import NUMERIC, Layout
 from streamblr.inference.priors import Prior
 from streamblr.linalg import triangles
-from streamblr.linalg.arrays import Array, Mask, times
-from streamblr.linalg.block_update import block_update
+from streamblr.linalg.arrays import Array, Indices, Mask, times
+from streamblr.linalg.block_update import block_update, retriangulated
 from streamblr.linalg.cholesky import Cholesky
 from streamblr.runtime.lazy import cached_property
 
@@ -23,11 +23,22 @@ class Tuning(NamedTuple):
     noise_sd: Array  # (b,), NaN where the noise is integrated out
     scales: Array  # (b, 1 + features): multiplies each coefficient's root
     family_scales: Array  # (b, 1 + categorical terms): the same for a new coefficient of each family
+    origins: Array  # (b, 1 + categorical terms): for slopes by level, where on them the levels' effects are pooled
+    dof_cost: Array  # (b,): the degrees of freedom that the tuned coefficients use. Infinite if the noise is unknown.
+    noise_cost: Array  # (b,): what they take from the number that divides the misfit to give the noise variance
+    constant: Array  # (b,): the value of a target that has not varied, and otherwise NaN
+    due: Array  # (b,): the count at which the automatic prior must be tuned again. NaN under a stated prior.
+
+    @classmethod
+    def stated(cls, noise_sd: Array, scales: Array, family_scales: Array) -> Tuning:
+        """For a prior whose strengths were not learned, and so use no degrees of freedom."""
+        zero, unset = np.zeros(noise_sd.shape), np.full(noise_sd.shape, np.nan)
+        return cls(noise_sd, scales, family_scales, np.zeros(family_scales.shape), zero, zero, unset, unset)
 
     @classmethod
     def blank(cls, layout: Layout, *shape: int) -> Tuning:
-        sizes = (), (1 + layout.features,), (1 + len(layout.categorical),)
-        return cls(*(np.zeros((*shape, *size)) for size in sizes))
+        features, families = (1 + layout.features,), (1 + len(layout.categorical),)
+        return cls(*(np.zeros((*shape, *size)) for size in ((), features, families, families, (), (), (), ())))
 
     def each(self, change: Callable[[Array], Array]) -> Tuning:
         return Tuning(*map(change, self))
@@ -40,6 +51,7 @@ class Unseen(NamedTuple):
     value: Any
     term: str = ""
     family: int = NUMERIC
+    present: Any = 1.0  # 1 for a row that has the level, and 0 for one that has another
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +119,15 @@ class Penalty:
         constraints = self.constraints.any(axis=2).sum(axis=1)
         return np.asarray(self.flat.sum() - self.unknowable.sum(axis=1) - constraints, float)
 
+    @property
+    def dof_by_target(self) -> bool:
+        """Whether there are several targets, each with degrees of freedom of its own."""
+        return self.layout.targets > 1 and self.prior.automatic and self.prior.noise_precision is None
+
+    def reported_dof(self, dof: Array) -> Any:
+        """From one for each target: a single number where they must all be the same."""
+        return dof.copy() if self.dof_by_target else float(dof[0])
+
     def tiled(self, values: Array, count: int) -> Array:
         """One of `values` for each target, repeated for a stack of `count` regressions."""
         return values[np.arange(count) % self.layout.targets]
@@ -123,6 +144,27 @@ class Penalty:
             return np.asarray(rows)
         return np.concatenate([rows, self.unknowable[:, :, None] * np.eye(self.layout.features)], axis=1)
 
+    @property
+    def anchors(self) -> Mapping[int, Indices]:
+        """The layout's, where they bear on the prior."""
+        return self.layout.anchors if self.prior.automatic else {}
+
+    @cached_property
+    def diagonal(self) -> bool:
+        """Whether the coefficients are independent under the prior."""
+        return self.root.ndim == 1 and not self.anchors
+
+    def write_rows(self, tuning: Tuning, rows: Array) -> Array:
+        """Fill in the zero `rows`, (b, features, features), with the tuned root for all but the intercept."""
+        if self.root.ndim == 2:
+            rows[...] = self.root[1:, 1:] * tuning.scales[:, 1:, None]
+            return rows
+        triangles.diagonal(rows)[...] = roots = self.root[1:] * tuning.scales[:, 1:]
+        for family, levels in self.anchors.items():  # what is pooled is a level's effect plus origin times its slope
+            slopes = np.flatnonzero(self.layout.families == family)
+            rows[:, levels, slopes] = roots[:, levels] * tuning.origins[:, family, None]
+        return rows
+
     def factor(self, tuning: Tuning, data: Cholesky | None) -> Cholesky:
         """The factor of the prior's made-up rows. Merged with `data`, it gives the posterior's.
 
@@ -132,11 +174,9 @@ class Penalty:
         means = self.tiled(self.means, count)
         prior = Cholesky.zeros(size, count)
         prior.weight[...] = (self.pivots[0] * tuning.scales[:, 0]) ** 2 if self.layout.intercept else np.inf
-        slopes = prior.triangle[:, :-1, :-1]
-        if self.root.ndim == 1:
-            triangles.diagonal(slopes)[...] = self.root[1:] * tuning.scales[:, 1:]
-        else:
-            slopes[...] = self.root[1:, 1:] * tuning.scales[:, 1:, None]
+        slopes = self.write_rows(tuning, prior.triangle[:, :-1, :-1])
+        if self.anchors:
+            prior.triangle[...] = retriangulated(prior.triangle)
         if self.root.ndim == 2 and self.pivots[0]:
             prior.mean[:, :-1] = self.root[0, 1:] / self.pivots[0]
         if means.any():
@@ -157,4 +197,5 @@ class Penalty:
         mean, root = self.prior.of_new(unseen.name, unseen.term, self.layout)
         with np.errstate(divide="ignore"):
             sd = 1.0 / (root * tuning.family_scales[member, unseen.family])
-        return mean * unseen.value, times(np.asarray(sd), np.asarray(unseen.value))
+        reach = unseen.value - tuning.origins[member, unseen.family] * unseen.present
+        return mean * unseen.value, times(np.asarray(sd), np.asarray(reach))

@@ -20,6 +20,8 @@ def pooling(posterior: Posterior, family: int) -> Pooling:
     levels = np.append(False, penalty.layout.families == family)
     roots = np.where(posterior.shown[:, levels], penalty.pivots[levels] * posterior.tuning.scales[:, levels], np.nan)
     least, most = (extreme.reduce(roots, axis=1, initial=np.nan) for extreme in (np.fmin, np.fmax))
+    # Until the next tuning, a new level has a wider automatic prior than its term.
+    shared = ((least == most) | penalty.prior.automatic) & posterior.determined
     with np.errstate(all="ignore"):
-        sd = np.where((least == most) & posterior.determined, times(posterior.noise_sd, 1 / least), np.nan)
+        sd = np.where(shared, times(posterior.noise_sd, 1 / most), np.nan)
     return Pooling(bool(penalty.flat[levels].all()) if levels.any() else family in penalty.layout.fixed, sd)

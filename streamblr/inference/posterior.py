@@ -63,8 +63,15 @@ class Posterior:
 
     @cached_property
     def dof(self) -> Array:
-        """Student's degrees of freedom: the rows, less the flat coefficients. Infinite when Gaussian."""
-        return np.full(self.factor.shape, np.inf) if self.gaussian else np.maximum(self.count - self.penalty.free, 0.0)
+        """Student's degrees of freedom: the rows, less what the coefficients use. Infinite when Gaussian."""
+        if self.gaussian:
+            return np.full(self.factor.shape, np.inf)
+        return np.asarray(np.maximum(self.count - (self.penalty.free + self.tuning.dof_cost), 0.0))
+
+    @property
+    def divisor(self) -> Array:
+        """What the misfit is divided by to give the noise variance, where that is integrated out."""
+        return np.asarray(self.count - (self.penalty.free + self.tuning.noise_cost))
 
     @property
     def _misfit(self) -> Array:
@@ -76,7 +83,7 @@ class Posterior:
         if self.gaussian:
             return self.tuning.noise_sd
         variance = np.full(self.dof.shape, np.inf)
-        np.divide(self._misfit, self.dof, out=variance, where=self.dof > 0)
+        np.divide(self._misfit, self.divisor, out=variance, where=(self.dof > 0) & (self.divisor > 0))
         return np.asarray(np.sqrt(variance))
 
     @cached_property
@@ -210,7 +217,7 @@ class Posterior:
             else:
                 gamma = np.array([math.lgamma(half) if half > 0 else math.nan for half in dof / 2])
                 value += gamma - dof / 2 * np.log(np.pi * self._misfit)
-        return np.asarray(value)
+        return np.where(np.isnan(self.tuning.constant), value, np.nan)
 
     @property
     def strengths(self) -> Array:
@@ -219,16 +226,24 @@ class Posterior:
         return np.asarray((root**2 if root.ndim == 1 else (root**2).sum(axis=0)) * self.tuning.scales**2)
 
     def draw_noise(self, count: int, random: np.random.Generator) -> Array:
-        """(b, count) draws of sigma."""
-        if not np.isfinite(self.noise_sd + self.level_variance).all():
+        """(b, count) draws of sigma.
+
+        A target that has not varied gives no scale. Its own size, or 1 if that is more, stands in, so that a bandit
+        goes on exploring.
+        """
+        noise_sd, dof, spare = self.noise_sd, self.dof, self.count - self.penalty.free
+        if (unvaried := ~np.isnan(self.tuning.constant) & (spare > 0)).any():
+            noise_sd = np.where(unvaried, np.maximum(np.abs(self.tuning.constant), 1.0), noise_sd)
+            dof = np.where(unvaried, np.maximum(spare, 1.0), dof)
+        if not np.isfinite(noise_sd + self.level_variance).all():
             raise UndeterminedError(
                 "There are too few rows to draw from: this prior learns its scale from the data. "
                 "Add rows, or state `prior_precision=` and `noise_precision=`."
             )
         if self.gaussian:
-            return self.noise_sd[:, None] * np.ones(count)
-        dof = self.dof[:, None]
-        return np.asarray(self.noise_sd[:, None] * np.sqrt(dof / random.chisquare(dof, (len(dof), count))))
+            return noise_sd[:, None] * np.ones(count)
+        dof = dof[:, None]
+        return np.asarray(noise_sd[:, None] * np.sqrt(dof / random.chisquare(dof, (len(dof), count))))
 
     @serial_blas
     def draw(self, noise: Array, random: np.random.Generator) -> Array:

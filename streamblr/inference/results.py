@@ -86,10 +86,13 @@ class Results(ABC):
         return by_target(self.posterior().require_determined().noise_sd)
 
     @property
-    def dof(self) -> float | None:
-        """Student's degrees of freedom, or None when the intervals are Gaussian."""
+    def dof(self) -> Any:
+        """Student's degrees of freedom, or None when the intervals are Gaussian.
+
+        Under the automatic prior there is one number for each target.
+        """
         posterior = self.posterior()
-        return None if posterior.gaussian else float(posterior.dof[0])
+        return None if posterior.gaussian else posterior.penalty.reported_dof(posterior.dof)
 
     def sample(self, n: int = 1, seed: Seed = None) -> Array:
         """`n` draws of the coefficients, of shape (n, p). The same seed gives the same draws."""

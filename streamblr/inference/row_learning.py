@@ -3,13 +3,18 @@
 Importing this module compiles it, or loads it from the cache.
 """
 
+import math
+
 import numpy as np
 from numba import types
 
 from streamblr.inference.cells import (
+    CONSTANT,
     COUNT,
+    DOF_USED,
     DONE,
     DORMANT,
+    DUE,
     FACTOR,
     FULL,
     HELD,
@@ -32,6 +37,22 @@ _FLOAT = types.float64
 _STORE = (STACK, STACK, types.intp[::1], types.intp, _FLOAT, types.boolean)
 _SOLVER = (STACK, types.float64[:, ::1])
 _SCRATCH = types.float64[::1]
+# A target counts as having changed when it moves by more than this share of its value.
+_ROUNDING = 1e-14
+
+
+@compiled(allocates=False)
+def _is_outdated(posteriors: Array, group: int, target: int, value: float) -> bool:
+    """Whether the automatic prior must be tuned ahead of its schedule, after a row with this target `value`."""
+    count, due = posteriors[group, target, COUNT], posteriors[group, target, DUE]
+    if math.isnan(due):
+        return False
+    constant = posteriors[group, target, CONSTANT]
+    if count >= due or abs(value - constant) > _ROUNDING * abs(constant):
+        return True
+    # A half-life has passed, or forgetting has taken the last degree of freedom.
+    faded, used = posteriors[group, target, PRIOR_LEFT], posteriors[group, target, DOF_USED]
+    return bool(faded < -1.0 or (faded < 0.0 and count - 1.0 < used < math.inf))
 
 
 @compiled(types.intp(*_STORE, *_SOLVER, _SCRATCH, types.intp, ROW, _FLOAT, _FLOAT, _FLOAT), allocates=False)
@@ -94,9 +115,11 @@ def learn_row(
     for target in range(targets):
         for j in range(features):
             row[j] = x[j]
-        row[features] = y if target == targets - 1 else x[features + target]
+        row[features] = value = y if target == targets - 1 else x[features + target]
         rank_one_update(posteriors[group, target, FACTOR:], row[: features + 1], weight * keep)
         posteriors[group, target, COUNT] += keep
+        if _is_outdated(posteriors, group, target, value):
+            schedules[group, LEFT] = 0.0
 
     schedules[group, LEFT] -= 1.0
     schedules[group, HELD] = schedules[group, LEFT] > 0.0

@@ -8,7 +8,7 @@ import math
 import numpy as np
 from numba import types
 
-from streamblr.inference.cells import COUNT, FACTOR, FREE, NOISE_SD, PRIOR_LEFT, QUICK, STATUS
+from streamblr.inference.cells import COUNT, DOF_USED, FACTOR, NOISE_SD, NOISE_USED, PRIOR_LEFT, QUICK, STATUS
 from streamblr.inference.row_learning import ROW, STACK
 from streamblr.linalg.arrays import LARGEST, Array
 from streamblr.linalg.cholesky import MEAN, WEIGHT
@@ -62,13 +62,13 @@ def _dot(a: Array, b: Array) -> float:
 @compiled()
 def _moments(cells: Array, mean: float, leverage: float, misfit: float) -> Moments:
     """`leverage` is the variance of the line, relative to the noise."""
-    noise_sd, dof = cells[NOISE_SD], cells[COUNT] - cells[FREE]
+    noise_sd, dof = cells[NOISE_SD], cells[COUNT] - cells[DOF_USED]
     if not math.isnan(noise_sd):
         dof = math.inf
-    elif dof > 0.0:
-        noise_sd = math.sqrt(misfit / dof)
+    elif dof > 0.0 and cells[COUNT] > cells[NOISE_USED]:
+        noise_sd = math.sqrt(misfit / (cells[COUNT] - cells[NOISE_USED]))
     else:
-        return mean, math.inf, math.inf, 0.0
+        return mean, math.inf, math.inf, max(dof, 0.0)
     if leverage == math.inf:
         return mean, math.inf, math.inf, dof
     return mean, noise_sd * math.sqrt(1.0 + leverage), noise_sd * math.sqrt(leverage), dof

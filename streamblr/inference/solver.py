@@ -18,15 +18,18 @@ import numpy as np
 
 from streamblr.inference import evidence
 from streamblr.inference.cells import (
+    CONSTANT,
     COUNT,
     CURRENT,
     DETERMINED,
+    DOF_USED,
     DORMANT,
+    DUE,
     FACTOR,
-    FREE,
     HELD,
     LEFT,
     NOISE_SD,
+    NOISE_USED,
     PRIOR_LEFT,
     QUICK,
     STALE,
@@ -36,6 +39,7 @@ from streamblr.inference.cells import (
 from streamblr.inference.layout import NUMERIC
 from streamblr.inference.penalty import Penalty, Tuning, Unseen
 from streamblr.inference.posterior import Posterior
+from streamblr.inference.schedule import rows_after_new_column, rows_between_tunings
 from streamblr.linalg import triangles
 from streamblr.linalg.arrays import Array, Indices
 from streamblr.linalg.cholesky import Cholesky, cell_count
@@ -44,22 +48,12 @@ from streamblr.runtime.lazy import LazyModule
 from streamblr.summaries.store import SummaryStore, Which
 from streamblr.summaries.summary import FADED, LIFETIME, Summary
 
-_NARROW = 32
 _NO_PRIORS = np.empty((0, 0))
 
 if TYPE_CHECKING:
     from streamblr.inference import row_prediction
 else:
     row_prediction = LazyModule("streamblr.inference.row_prediction")
-
-
-def _rows_between_tunings(age: float, features: int) -> float:
-    """An eighth of the rows since the last new level, within bounds that keep the O(d^3) amortised to O(d^2).
-
-    A wide model first doubles its rows. The upper bound limits how long the prior can lag behind the data.
-    """
-    shortest = min(age, features) if features > _NARROW else 1
-    return max(1.0, shortest, min(age // 8, max(2048, 64 * features)))
 
 
 @serial_blas
@@ -170,7 +164,8 @@ class Solver:
         tuning = self.tuning.each(lambda values: values[held])._replace(scales=scales)
         for mine, values in zip(solver.tuning, tuning, strict=True):
             mine[held] = values
-        if not penalty.flat[1 + new].any():  # a flat level changes the constraints, so such factors are built afresh
+        # A flat level changes the constraints, and an anchored one has a longer prior row. Those are built afresh.
+        if not (penalty.flat[1 + new].any() or penalty.anchors):
             factors = self._factors()[held].extended(np.append(positions, layout.features), 1 + layout.features)
             roots = penalty.root[1 + new] * scales[..., 1 + new] * np.exp2(self.cells[held, :, PRIOR_LEFT, None] / 2)
             factors.triangle[..., new, new] = roots
@@ -220,20 +215,23 @@ class Solver:
         if cells[0, STATUS] != STALE:
             return None
         posterior = solve(self.penalty, store.read(one), self._tuning_of(group) if schedule[HELD] else None)
+        schedule[DORMANT:] = self._dormant(store, one)[0]
         if not schedule[HELD]:
             for mine, values in zip(self.tuning, posterior.tuning, strict=True):
                 mine[group] = values
-            left = _rows_between_tunings(posterior.rows[0] - schedule[WIDENED_AT], self.penalty.layout.features)
-            schedule[LEFT] = left if self.penalty.prior.tuned else math.inf
-        schedule[DORMANT:] = self._dormant(store, one)[0]
+            varied = int(np.isnan(schedule[DORMANT:][self.penalty.layout.families == NUMERIC]).sum())
+            age = posterior.rows[0] - schedule[WIDENED_AT]
+            schedule[LEFT] = rows_between_tunings(posterior, age, varied, store.forgetting)
         self._faded_priors.pop(group, None)
         self._factors()[group] = posterior.factor
-        cells[:, COUNT], cells[:, FREE] = posterior.count, posterior.penalty.free
-        cells[:, NOISE_SD], cells[:, PRIOR_LEFT] = posterior.tuning.noise_sd, 0.0
+        tuning, free = posterior.tuning, posterior.penalty.free
+        cells[:, COUNT], cells[:, NOISE_SD], cells[:, PRIOR_LEFT] = posterior.count, tuning.noise_sd, 0.0
+        cells[:, DOF_USED], cells[:, NOISE_USED] = free + tuning.dof_cost, free + tuning.noise_cost
+        cells[:, CONSTANT], cells[:, DUE] = tuning.constant, tuning.due
         cells[0, STATUS] = CURRENT  # last, so that an interrupt leaves it stale
         return posterior
 
-    def wake(self, store: SummaryStore, group: int, x: Array, weight: float) -> None:
+    def wake(self, store: SummaryStore, group: int, x: Array) -> None:
         """Get ready for the first row that has a level, or that differs in a column that was constant."""
         layout, schedule = self.penalty.layout, self.schedules[group]
         gap = np.abs(x[: layout.features] - schedule[DORMANT:])
@@ -241,15 +239,16 @@ class Solver:
         schedule[DORMANT:][gap > 0] = np.nan
         self._faded_priors.pop(group, None)
         if numeric.any():  # the row gives the column's prior its scale
-            sizes = np.where(numeric, gap * math.sqrt(weight), 1.0)
+            sizes = np.where(numeric, gap, 1.0)
             triangles.diagonal(self._factors()[group].triangle)[:, :-1] *= sizes
             self.tuning.scales[group, :, 1:] *= sizes
+            schedule[LEFT] = min(schedule[LEFT], rows_after_new_column(layout.features))
         if levels.any():  # the tuning knew nothing of this level, so its schedule starts again
             schedule[WIDENED_AT] = store.rows(slice(group, group + 1))[0]
             if self.penalty.flat[1:][levels].any():
                 schedule[LEFT] = 1
             elif self.penalty.prior.tuned:
-                schedule[LEFT] = min(schedule[LEFT], 1 if layout.features <= _NARROW else layout.features)
+                schedule[LEFT] = min(schedule[LEFT], rows_after_new_column(layout.features))
 
     def posterior(self, store: SummaryStore, group: int) -> Posterior:
         """Without forgetting, this costs O(d^2) between tunings."""
@@ -300,7 +299,7 @@ class Solver:
         moments: list[tuple[float, ...]] = []
         for target in range(targets):
             mean, *rest = row_prediction.predict_row(
-                self.cells, group, target, priors, penalty.root.ndim == 1, x, extra[target]
+                self.cells, group, target, priors, penalty.diagonal, x, extra[target]
             )
             moments.append((mean + shift[target], *rest))
         return moments

@@ -32,6 +32,12 @@ def block_update(top: Array, rows: Array, *, triangular: bool = False) -> Array:
     return result.reshape(top.shape)
 
 
+def retriangulated(squares: Array) -> Array:
+    """R with R'R = squares'squares, for (b, k, k). It costs O(k^2) for each row that reaches under the diagonal."""
+    spilled = np.asarray(np.tril(squares.any(axis=0), -1).any(axis=1))
+    return block_update(squares * ~spilled[:, None], squares[:, spilled]) if spilled.any() else squares
+
+
 def block_update_one(top: Array, rows: Array, triangular: bool = False) -> Array:
     """`block_update` of a single triangle, under the caller's limit on BLAS threads."""
     size = len(top)

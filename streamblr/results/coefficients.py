@@ -77,7 +77,7 @@ class Coefficients:
         names = [posterior.penalty.layout.names[i] for i in shown]
         record = {"rows": int(posterior.rows[members.start]), "names": names}
         record |= {name: read(name) for name in ("mean", "se", "cov", "noise_sd", "log_evidence", "strengths")}
-        return record | {"dof": jsonable(posterior.dof[members.start])}
+        return record | {"dof": jsonable(np.asarray(posterior.penalty.reported_dof(posterior.dof[members])))}
 
     def to_dict(self) -> dict[str, Any]:
         """What `streamblr show --json` prints. Infinite and undefined numbers are None."""

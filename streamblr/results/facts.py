@@ -53,7 +53,8 @@ def _groups(snapshot: Snapshot) -> list[Fact]:
 
 def _fit(snapshot: Snapshot) -> list[Fact]:
     posterior = snapshot.fits[0].posterior
-    shape = "Gaussian" if posterior.gaussian else f"Student-t with {posterior.dof[0]:,.8g} degrees of freedom"
+    dof = ", ".join(dict.fromkeys(f"{round(value, 1):,.12g}" for value in posterior.dof))
+    shape = "Gaussian" if posterior.gaussian else f"Student-t with {dof} degrees of freedom"
     found = [("Noise SD", f"{', '.join(map(number, posterior.noise_sd))} ({shape})")]
     if np.isfinite(posterior.log_evidence).all():
         found.append(("Log evidence", ", ".join(f"{value:,.3f}" for value in posterior.log_evidence)))

@@ -75,7 +75,7 @@ def test_a_late_feature_is_exact_under_the_automatic_prior(data):
     batch = SequentialPosterior(4)
     batch.update_batch(X, y)
     assert (np.abs(coefficients(model) - batch.mean) < 0.05 * batch.se).all()
-    assert model.prediction_one(rows[-1]).dof == 599
+    assert model.prediction_one(rows[-1]).dof == pytest.approx(595)
 
 
 @pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])

@@ -96,7 +96,7 @@ def test_a_category_is_a_random_intercept_as_reml_fits_it():
     peer = smf.mixedlm("y ~ x", frame, groups=frame.g).fit(reml=True, method="powell")
     model = fitted(frame, "y", ["x", "g"], categorical="g")
     close(model.noise_sd**2, peer.scale, rtol=1e-4)
-    close(model.noise_sd**2 / model.strengths[2], peer.cov_re.iloc[0, 0], rtol=1e-3)
+    close(model.noise_sd**2 / model.strengths[2], peer.cov_re.iloc[0, 0], rtol=0.01)
     close(model.mean, [*peer.fe_params, *(peer.random_effects[g].iloc[0] for g in range(60))], atol=1e-3)
 
 

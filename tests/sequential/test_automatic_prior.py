@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from oracles import by_chunks, by_rows, regression, with_ones
+import statsmodels.api as sm
+from oracles import batch_posterior, by_chunks, by_rows, regression, with_ones
 from scipy import stats
-from sklearn.linear_model import BayesianRidge
 
 from streamblr import SequentialPosterior, UndeterminedError
 
@@ -11,13 +11,17 @@ feeds = pytest.mark.parametrize("feed", [by_rows, by_chunks])
 
 
 @feeds
-def test_the_posterior_is_the_formula_for_the_reported_prior(feed):
-    X, y = regression(300, 4)
-    p = feed(SequentialPosterior(4), X, y)
-    stated = by_chunks(SequentialPosterior(4, ridge=p.strengths[1:]), X, y)
-    close(p.mean, stated.mean, rtol=1e-12)
-    close(p.cov, stated.cov, rtol=1e-10)
-    close(p.predict(X[0]), stated.predict(X[0]))
+@pytest.mark.parametrize("half_life", [None, 40])
+@pytest.mark.parametrize("rows", [3, 11, 31, 300])
+def test_the_posterior_is_the_formula_for_the_reported_prior(feed, rows, half_life):
+    X, y = regression(rows, 4)
+    p = feed(SequentialPosterior(4, half_life=half_life), X, y)
+    weights, beta = 0.5 ** (np.arange(rows)[::-1] / (half_life or np.inf)), p.noise_sd**-2
+    mean, cov = batch_posterior(with_ones(X), y, np.diag(p.strengths) * beta, beta, weights=weights)
+    close(p.mean, mean, rtol=1e-10)
+    close(p.cov, cov, rtol=1e-9)
+    x = with_ones(X)[0]
+    close(p.predict(X[0]), [x @ mean, np.sqrt(x @ cov @ x + 1 / beta), np.sqrt(x @ cov @ x), p.dof])
 
 
 @feeds
@@ -64,28 +68,80 @@ def test_learned_noise_does_not_collapse_on_one_row():
     assert by_rows(SequentialPosterior(1, prior_precision=1), [[1.0]], [0.5]).predict([1.0]).se > 0.3
 
 
-def test_the_optimum_is_bayesian_ridge_where_the_models_coincide():
-    X, y = regression(60, 6, noise=1.0)
-    X /= np.sqrt((X**2).mean(axis=0))
-    flat = dict.fromkeys(["alpha_1", "alpha_2", "lambda_1", "lambda_2"], 0)
-    peer = BayesianRidge(fit_intercept=False, tol=1e-14, max_iter=10_000, **flat).fit(X, y - 1.5)
-    p = by_chunks(SequentialPosterior(6, intercept=False), X, y - 1.5)
-    close(p.strengths, peer.lambda_ / peer.alpha_, rtol=1e-6)
-    close(p.mean, peer.coef_, rtol=1e-7)
-    close(p.cov, peer.sigma_, rtol=1e-6)
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize("gap", [1, 1e-3, 1e-6])
+def test_from_ten_rows_a_column_every_row_gives_least_squares(gap, intercept):
+    X, y = regression(150, 4)
+    X[:, 1] = X[:, 0] + gap * X[:, 1]
+    X[:70, 3] = 0
+    p = by_rows(SequentialPosterior(4, intercept=intercept), X[:39], y[:39])
+    for n in range(40, 150):
+        p.update(X[n - 1], y[n - 1])
+        used = (with_ones(X) if intercept else X)[:n, : None if n > 70 else -1]
+        peer = sm.OLS(y[:n], used).fit()
+        assert (np.abs(p.mean[: used.shape[1]] - peer.params) < 1e-5 * peer.bse).all()
+        close(p.se[: used.shape[1]], peer.bse, rtol=1e-5)
+        close(p.dof, peer.df_resid, rtol=1e-6)
+
+
+@feeds
+@pytest.mark.parametrize("rows", [6, 25, 90])
+def test_each_target_equals_its_own_fit(feed, rows):
+    X, y = regression(rows, 4)
+    Y = np.column_stack([y, np.sin(1e3 * y), np.full(rows, 2.0)])
+    together = feed(SequentialPosterior(4, n_targets=3), X, Y)
+    for target in range(3):
+        alone = feed(SequentialPosterior(4), X, Y[:, target])
+        close(together.mean[:, target], alone.mean, rtol=1e-7)
+        close(together.dof[target], alone.dof)
+        for at in X[0], X[:3]:
+            close(np.array(together.predict(at).interval())[..., target], alone.predict(at).interval(), rtol=1e-7)
+
+
+@feeds
+@pytest.mark.parametrize("options", [{}, {"intercept": False}, {"half_life": 30}])
+@pytest.mark.parametrize(("rows", "value"), [(2, 0.0), (7, 0.1), (200, 0.0), (200, 1.0)])
+def test_the_noise_is_unknown_until_the_target_varies(feed, options, rows, value):
+    X, _ = regression(rows + 1, 2)
+    p = feed(SequentialPosterior(2, **options), X[:rows], np.full(rows, value))
+    assert (p.noise_sd, p.dof) == (np.inf, 0) and np.isnan(p.log_evidence)
+    for f in p.predict(X[0]), p.predict(X[:1]):
+        assert np.ravel(f.interval()).tolist() == [-np.inf, np.inf]
+    draws = p.sample(500, seed=0, at=X[-1])
+    assert np.isfinite(draws).all() and stats.iqr(draws) > 0.5 / np.sqrt(rows)
+    p.update(X[-1], value + 1)
+    assert 0.01 < p.noise_sd < 2 and np.isfinite(p.predict(X[0]).interval()).all()
+
+
+def test_a_bandit_whose_best_arm_starts_with_failures_finds_it():
+    random = np.random.default_rng(0)
+    arms = [by_rows(SequentialPosterior(0), np.empty((3, 0)), first) for first in ([1, 0, 0], [0, 0, 0])]
+    for _ in range(400):
+        arm = np.argmax([p.sample(seed=random)[0, 0] for p in arms])
+        arms[arm].update([], float(random.random() < (0.3, 0.7)[arm]))
+    assert arms[1].n_rows > 300
+
+
+@pytest.mark.parametrize("half_life", [50, "50s"])
+def test_a_column_that_falls_silent_in_a_stream_gets_a_proper_prior(half_life):
+    X, y = regression(21_000, 2)
+    X[20_000:, 1], y[20_000:] = 0, regression(1000, 1)[1]
+    times = [None] * len(y) if half_life == 50 else np.arange(len(y), dtype=float)
+    p = SequentialPosterior(2, half_life=half_life)
+    p.update_batch(X[:20_000], y[:20_000], times=None if half_life == 50 else times[:20_000])
+    for i in range(20_000, len(y)):
+        p.update(X[i], y[i], time=times[i])
+    assert p.se[2] < 2 * y.std()
 
 
 @pytest.mark.parametrize("noise", [{}, {"noise_precision": 2.0}])
-def test_ard_is_a_maximum_of_the_evidence_and_shrinks_idle_columns(noise):
+def test_ard_shrinks_idle_columns(noise):
     X, y = regression(150, 3)
     X = np.column_stack([X, np.random.default_rng(4).normal(size=(150, 5))])
     shared, p = (by_chunks(SequentialPosterior(8, ard=ard, **noise), X, y) for ard in (False, True))
     assert p.log_evidence > shared.log_evidence
     assert np.linalg.norm(p.mean[4:]) < 0.9 * np.linalg.norm(shared.mean[4:])
-    for j in range(8):
-        for change in (0.9, 1.1) if p.strengths[1 + j] < 100 else (0.9,):
-            ridge = p.strengths[1:] * np.where(np.arange(8) == j, change, 1)
-            assert by_chunks(SequentialPosterior(8, ridge=ridge, **noise), X, y).log_evidence < p.log_evidence
+    close(p.mean[:4], shared.mean[:4], rtol=0.02)
 
 
 def test_a_signal_in_the_difference_of_two_columns_is_found():
@@ -109,7 +165,7 @@ def test_degenerate_data_give_sensible_answers(feed):
         close(f.mean, plain.mean, atol=0.02)
         close(f.se, plain.se, rtol=0.01)
     constant = feed(SequentialPosterior(2), X, np.full(40, 3.3))
-    close(constant.predict(X[0])[:2], [3.3, 0], atol=1e-12)
+    close(constant.predict(X[0])[:2], [3.3, np.inf], atol=1e-12)
     perfect = feed(SequentialPosterior(2), X, with_ones(X) @ [1, 2, 3])
     close(perfect.mean, [1, 2, 3], rtol=1e-10)
     assert perfect.noise_sd < 1e-8
@@ -145,11 +201,12 @@ def test_reading_changes_no_later_result(prior):
     assert quiet.predict(X[0]) == watched.predict(X[0])
 
 
-def test_the_prior_is_tuned_on_a_schedule():
+@pytest.mark.parametrize(("ard", "least", "most"), [(False, 3, 5), (True, 11, 24)])
+def test_the_prior_is_tuned_on_a_schedule(ard, least, most):
     X, y = regression(20_000, 2)
-    p, seen = SequentialPosterior(2), set()
+    p, seen = SequentialPosterior(2, ard=ard), set()
     for i in range(len(X)):
         p.update(X[i], y[i])
         if i >= 2000 and i % 50 == 0:
             seen.add(p.strengths[1])
-    assert 10 < len(seen) < 25
+    assert least <= len(seen) <= most

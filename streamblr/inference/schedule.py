@@ -1,0 +1,36 @@
+"""How many single rows a tuning lasts. The row kernel ends one sooner when a row outdates it."""
+
+from __future__ import annotations
+
+import math
+
+from streamblr.inference.automatic.numeric import LEAST_SQUARES_FROM
+from streamblr.inference.posterior import Posterior
+from streamblr.summaries.forgetting import Forgetting
+
+# Most features at which a tuning costs so little that it can follow every row.
+_NARROW = 32
+
+
+def rows_after_new_column(features: int) -> int:
+    """The rows that may pass before a new level or a newly varying column is tuned for."""
+    return 1 if features <= _NARROW else features
+
+
+def rows_between_tunings(posterior: Posterior, age: float, varied: int, forgetting: Forgetting) -> float:
+    """An eighth of the `age`, the rows since the last new level, within bounds that amortise O(d^3) to O(d^2).
+
+    So many numeric columns have `varied`. The upper bound limits how long the prior can lag behind the data.
+    """
+    prior, layout, rows = posterior.penalty.prior, posterior.penalty.layout, float(posterior.rows[0])
+    if not prior.tuned:
+        return math.inf
+    shortest = min(age, rows_after_new_column(layout.features))
+    left = max(1.0, shortest, min(age // 8, max(2048, 64 * layout.features)))
+    if not prior.automatic:
+        return left
+    if rows < LEAST_SQUARES_FROM * varied:
+        left = min(left, max(1.0, rows // 4))
+    elif not (forgetting or prior.ard or layout.categorical) and (posterior.tuning.dof_cost > varied - 0.01).all():
+        left = max(rows, 1.0)  # the rows determine every column, and more rows only weaken a vanishing prior
+    return left if forgetting.timed else min(left, max(forgetting.half_life, 1.0))
