@@ -20,6 +20,8 @@ MEAN = 1  # from here: the means, their rounding errors, and the triangle row by
 
 # Scaled values below this become zero before they can turn subnormal.
 NEGLIGIBLE = 1e-140
+# The flops below which no BLAS starts a thread, so that holding it to one would only cost time.
+_TOO_SMALL_FOR_THREADS = 2**17
 
 
 def cell_count(width: int) -> int:
@@ -152,7 +154,6 @@ class Cholesky:
         result.triangle[...] = block_update(self.triangle, rows, triangular=True)
         return result
 
-    @serial_blas
     def with_rows(self, values: Array) -> Cholesky:
         """A few rows more, in one step. `values` is (1 + width, n), with a spare first row, and is overwritten.
 
@@ -165,7 +166,8 @@ class Cholesky:
         top[0, 0] = root = math.sqrt(self.cells[WEIGHT])
         top[0, 1:] = root * error
         top[1:, 1:] = self.triangle
-        return Cholesky.of_shifted(block_update_one(top, values.T), mean)
+        update = block_update_one if values.size * size <= _TOO_SMALL_FOR_THREADS else serial_blas(block_update_one)
+        return Cholesky.of_shifted(update(top, values.T), mean)
 
     @serial_blas
     def without(self, row: Cholesky) -> Cholesky:
