@@ -94,11 +94,13 @@ def agreement(posterior: Posterior, member: int, batch: Batch) -> Agreement:
     found_mean = posterior.mean[member, shown]
     mean_error = _relative(found_mean, mean, np.maximum(np.abs(mean), noise * unit))
     noise_error = _relative(posterior.noise_sd[member], expected.noise_sd, noise)
-    found_variance = np.einsum("ij,ij->i", posterior.slope_root[member], posterior.slope_root[member])
-    found_variance[0] += posterior.level_variance[member]
-    se_error = max(noise_error, _relative(np.sqrt(found_variance[shown]), spread, unit))
     if expected.noise_sd < np.inf:
-        se_error = max(se_error, _relative(posterior.se[member, shown], expected.noise_sd * spread, noise * unit))
+        se_error = _relative(posterior.se[member, shown], expected.noise_sd * spread, noise * unit)
+    else:  # the standard errors are infinite, so they are compared per unit of noise
+        variance = np.einsum("ij,ij->i", posterior.slope_root[member], posterior.slope_root[member])
+        variance[0] += posterior.level_variance[member]
+        se_error = _relative(np.sqrt(variance[shown]), spread, unit)
+    se_error = max(se_error, noise_error)
 
     # First-order bounds on what one rounding error in each value of the data can do.
     reach = np.linalg.norm(target) + np.abs(expected.mean) @ expected.sizes

@@ -1,6 +1,7 @@
 """The batch formula by a route of its own: dense rows, NumPy's QR and a triangular solve.
 
-It shares the readers and the statement of the prior with the rest of the library, and no update code.
+It shares no update code with the rest of the library: only the readers, and the statement of the prior and of the
+degrees of freedom that its tuning used.
 """
 
 from __future__ import annotations
@@ -30,11 +31,7 @@ class Solution:
     dof: float
     residual: float  # the root of the least misfit
     sizes: Array  # (1 + features,): the norm of each column, with its prior
-
-    @property
-    def condition(self) -> float:
-        """Of the columns, each scaled to a norm of 1."""
-        return float(np.linalg.norm(self.sizes[:, None] * self.root))
+    condition: float  # of the columns scaled to a norm of 1, as they stand or about their means, whichever is worse
 
 
 class Batch:
@@ -92,9 +89,13 @@ class Batch:
         b = np.concatenate([data[:, p + target], prior @ (penalty.means[target] - offset)])
         r = _triangle(np.column_stack([a, b]))
         mean = offset + basis @ scipy.linalg.solve_triangular(r[:-1, :-1], r[:-1, -1])
-        root = basis @ scipy.linalg.solve_triangular(r[:-1, :-1], np.eye(len(r) - 1))
+        inverse = scipy.linalg.solve_triangular(r[:-1, :-1], np.eye(len(r) - 1))
+        root, sizes = basis @ inverse, np.linalg.norm(rows, axis=0)
+        condition = max(
+            np.linalg.norm(sizes @ np.abs(root)), np.linalg.norm(np.linalg.norm(a, axis=0) @ np.abs(inverse))
+        )
         noise_sd, dof = self._noise(posterior, member, residual := abs(r[-1, -1]))
-        return Solution(mean, root, noise_sd, dof, residual, np.linalg.norm(rows, axis=0))
+        return Solution(mean, root, noise_sd, dof, residual, sizes, float(condition))
 
     def _noise(self, posterior: Posterior, member: int, residual: float) -> tuple[float, float]:
         """The noise SD, and its degrees of freedom."""

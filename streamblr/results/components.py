@@ -51,7 +51,9 @@ def components(design: Design, posterior: Posterior) -> list[dict[str, Component
 
 def _median(values: Array) -> str:
     known = np.sort(values[~np.isnan(values)])
-    return f"{known[(len(known) - 1) // 2]:.4g}" if len(known) else ""
+    if not len(known):
+        return ""
+    return f"{median:.4g}" if (median := known[(len(known) - 1) // 2]) < np.inf else "unknown"
 
 
 def term_cells(snapshot: Snapshot) -> list[list[str]]:

@@ -56,6 +56,9 @@ def _fit(snapshot: Snapshot) -> list[Fact]:
     dof = ", ".join(dict.fromkeys(f"{round(value, 1):,.12g}" for value in posterior.dof))
     shape = "Gaussian" if posterior.gaussian else f"Student-t with {dof} degrees of freedom"
     found = [("Noise SD", f"{', '.join(map(number, posterior.noise_sd))} ({shape})")]
+    if np.isinf(posterior.noise_sd).all():
+        cause = "too few rows" if np.isnan(posterior.tuning.constant).any() else "the target has not varied"
+        found = [("Noise SD", f"unknown ({cause})")]
     if np.isfinite(posterior.log_evidence).all():
         found.append(("Log evidence", ", ".join(f"{value:,.3f}" for value in posterior.log_evidence)))
     return found

@@ -79,6 +79,12 @@ def test_groups_and_targets_each_have_their_own():
         assert store.sd[0, 0] > 2 > 0.2 > store.sd[0, 1]
 
 
+def test_an_unknown_noise_is_called_so():
+    summary = fit("y ~ region", sales(20).assign(y=1.0)).summary()
+    assert ("Noise SD", "unknown (the target has not varied)") in summary.facts()
+    assert summary.terms()[1] == ["region", "pooled", "2", "unknown"]
+
+
 def test_a_model_without_rows_still_prints():
     for by in None, "region":
         model = Model(formula="y ~ C(store) + fixed(shop)", by=by)

@@ -29,14 +29,24 @@ def fit(formula, frame, **options):
     "right",
     ["x + fixed(state)", "0 + x + fixed(state)", "x + fixed(state) * fixed(year)", "x + fixed(year % 2)"],
 )
-@pytest.mark.parametrize("options", [{}, {"ridge": 1e-9}])
+@pytest.mark.parametrize("options", [{}, {"ridge": 0}])
 def test_fixed_effects_are_those_of_statsmodels(right, options):
     frame = panel()
     model, peer = fit(f"y ~ {right}", frame, **options), smf.ols(f"y ~ {right.replace('fixed', 'C')}", frame).fit()
     x = model.names.index("x")
-    close([model.mean[x], model.se[x]], [peer.params["x"], peer.bse["x"]], rtol=2e-3)
-    close(model.dof, peer.df_resid, atol=1.01)
-    close(np.transpose(model.predict(frame).interval()), peer.get_prediction().conf_int(obs=True), atol=1e-2)
+    close([model.mean[x], model.se[x]], [peer.params["x"], peer.bse["x"]], rtol=1e-5)
+    close(model.noise_sd**2, peer.scale, rtol=1e-5)
+    close(model.dof, peer.df_resid, atol=1e-3)
+    close(np.transpose(model.predict(frame).interval()), peer.get_prediction().conf_int(obs=True), atol=1e-5)
+
+
+def test_fixed_slopes_are_those_of_statsmodels_with_sum_coding():
+    frame = panel()
+    model, peer = fit("y ~ fixed(state) * x", frame), smf.ols("y ~ C(state, Sum) * x", frame).fit()
+    names = peer.params.index.str.replace(r"C\(state, Sum\)\[S\.(\w+)\]", r"state=\1", regex=True)
+    at = [0, *map(model.names.index, names[1:])]
+    close([model.mean[at], model.se[at]], [peer.params, peer.bse], rtol=1e-6)
+    close(model.dof, peer.df_resid, atol=1e-3)
 
 
 def test_differences_between_levels_are_not_shrunk_by_any_prior_that_does_not_name_them():
