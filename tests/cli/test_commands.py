@@ -42,8 +42,9 @@ def imported_by(*arguments):
 def test_start_up_imports_only_what_it_needs(tmp_path):
     assert not imported_by("--help") & {"numpy", "pyarrow"}
     houses().to_csv(tmp_path / "a.csv")
-    for source, target in (FLIGHTS, "arr_delay"), (tmp_path / "a.csv", "price"):
-        modules = imported_by("fit", source, "--target", target, "--checkpoint", tmp_path / f"{target}.blr")
+    flights = FLIGHTS, "--target", "arr_delay", "--features", "dep_delay,distance,carrier,origin,dest"
+    for arguments in flights, (tmp_path / "a.csv", "--target", "price"):
+        modules = imported_by("fit", *arguments, "--checkpoint", tmp_path / "m.blr", "--restart")
         assert "pyarrow" in modules
         assert not modules & {"numba", "pandas", "scipy.stats"}
 
