@@ -19,6 +19,7 @@ import accuracy
 import costs
 import file_paths as files
 import memory_paths as in_memory
+import mixed_models
 import numpy as np
 import peaks
 from datasets import Dataset
@@ -151,6 +152,7 @@ SECTIONS = {
         lambda options: peaks.flat_rows(options.cache, options.scale),
     ),
     "peaks": (["Peak MiB", "streamblr", "Peers"], peak_rows),
+    "mixed": (mixed_models.HEADER, mixed_models.rows),
     "sizes": (["Coefficients", *costs.OPERATIONS], lambda _: costs.size_rows()),
     "costs": (["Cost", "Measured"], lambda options: costs.other_rows(options.cache, options.scale)),
 }
@@ -163,6 +165,7 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1.0, help="share of the usual number of rows")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--cache", type=Path, default=Path(tempfile.gettempdir(), "streamblr-benchmark"))
+    mixed_models.add_options(parser)
     options = parser.parse_args()
     np.seterr(all="ignore")
     for section in options.only.split(","):
