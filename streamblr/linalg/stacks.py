@@ -66,6 +66,34 @@ def invert_stack(stack: Array) -> Array:
 
 
 @compiled(nogil=True)
+def orthogonalise_stack(stack: Array) -> Array:
+    """Jacobi rotations of each (k, k + 1) matrix's rows, in place, until their first k columns are orthogonal."""
+    size = stack.shape[1]
+    for b in range(len(stack)):
+        for _ in range(30):
+            rotated = False
+            for i in range(size):
+                for j in range(i + 1, size):
+                    first = second = dot = 0.0
+                    for c in range(size):
+                        first += stack[b, i, c] ** 2
+                        second += stack[b, j, c] ** 2
+                        dot += stack[b, i, c] * stack[b, j, c]
+                    if dot * dot <= 1e-28 * first * second or min(first, second) < 1e-40 * max(first, second):
+                        continue
+                    rotated, gap = True, second - first
+                    tangent = 2 * dot / (gap + math.copysign(math.sqrt(gap * gap + 4 * dot * dot), gap))
+                    cosine = 1 / math.sqrt(1 + tangent * tangent)
+                    for c in range(size + 1):
+                        upper, lower = stack[b, i, c], stack[b, j, c]
+                        stack[b, i, c] = cosine * (upper - tangent * lower)
+                        stack[b, j, c] = cosine * (lower + tangent * upper)
+            if not rotated:
+                break
+    return stack
+
+
+@compiled(nogil=True)
 def _sort_rows(columns: Array, weights: Array, groups: Indices, starts: Indices, rows: Array) -> None:
     """Counting sort by group into `rows`, each row led by its weight. No `weights` means ones."""
     free = starts.copy()

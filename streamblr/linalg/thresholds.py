@@ -9,6 +9,8 @@ import math
 SMALL_TRIANGLE = 48
 # Fewest small triangles in a stack that pay for loading Numba.
 MANY_TRIANGLES = 256
+# Most columns of such triangles at which Jacobi rotations find singular values sooner than LAPACK.
+JACOBI_COLUMNS = 20
 # A block update of a large triangle leaves out rows of zeros when the rest number less than this share of its size.
 SPARSE_ROW_SHARE = 1 / 3
 

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from streamblr.linalg.arrays import Array
-from streamblr.linalg.thresholds import SMALL_TRIANGLE, is_large_stack
+from streamblr.linalg.thresholds import JACOBI_COLUMNS, SMALL_TRIANGLE, is_large_stack
 
 
 def with_positive_diagonal(triangle: Array) -> Array:
@@ -72,6 +72,17 @@ def solve(stack: Array, right: Array) -> Array:
     for out, triangle in zip(result, stack, strict=True):
         out[:] = lapack.dtrtrs(triangle.T, out, lower=True, trans=1)[0]
     return result
+
+
+def spectrum(stack: Array, right: Array) -> tuple[Array, Array]:
+    """The squares of S and of U'right for R = USV', in no particular order. Shapes (b, k, k) and (b, k)."""
+    if is_large_stack(stack.shape) and stack.shape[-1] <= JACOBI_COLUMNS:
+        from streamblr.linalg.stacks import orthogonalise_stack
+
+        rows = orthogonalise_stack(np.concatenate([stack, right[:, :, None]], axis=2))
+        return np.einsum("bij,bij->bi", rows[:, :, :-1], rows[:, :, :-1]), rows[:, :, -1] ** 2
+    directions, singular, _ = np.linalg.svd(stack)
+    return singular**2, np.einsum("bij,bi->bj", directions, right) ** 2
 
 
 def downdate(triangle: Array, row: Array) -> Array:

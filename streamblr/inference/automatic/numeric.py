@@ -127,4 +127,4 @@ def one_for_each(factor: Array, strengths: Array, width: Array, dof: Array, nois
     start = np.zeros(strengths.shape)
     caution = start + np.clip((3 * width / dof) ** 2, 0.25, 100.0)[:, None]
     prior = Hyperprior(caution, start - 30, start + 60)
-    return strengths * np.exp(most_probable(factor, strengths, np.eye(start.shape[1]), start, prior, dof, noise_sd))
+    return strengths * np.exp(most_probable(factor, strengths, np.eye(strengths.shape[1]), start, prior, dof, noise_sd))

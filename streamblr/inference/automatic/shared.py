@@ -2,52 +2,87 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from streamblr.inference.automatic.search import TINY, misfit_term
-from streamblr.linalg.arrays import Array
+from streamblr.linalg import triangles
+from streamblr.linalg.arrays import Array, Indices
 
 # The strengths that are tried, in rows' worth: from a perfect fit, to columns that explain nothing.
 _LOGS = np.arange(-57.0, 14.0, 0.75)
 _STRENGTHS = np.exp(_LOGS)
 # A direction with less than this many rows' worth is rounding error.
 _LEAST_WORTH = 1e-20
+# Most pairs of a direction and a strength that are worked on at once, so that they stay in cache.
+_SLICE_CELLS = 1 << 16
 
 
-def _spectrum(factor: Array, units: Array) -> tuple[Array, Array, Array]:
-    """Each direction's information in rows' worth, its squared signal, and the residual sum of squares."""
-    directions, singular, _ = np.linalg.svd(factor[:, :-1, :-1] / np.sqrt(units)[:, None])
-    signal, real = np.einsum("bij,bi->bj", directions, factor[:, :-1, -1]) ** 2, singular**2 > _LEAST_WORTH
-    return singular**2 * real, signal * real, factor[:, -1, -1] ** 2 + (signal * ~real).sum(axis=1)
+class _Spectrum(NamedTuple):
+    """The regression along the singular directions of its standardised columns, where each stands alone."""
+
+    worth: Array  # (b, d): each direction's information, in rows' worth
+    signal: Array  # (b, d): the target's squared part along it
+    residual: Array  # (b,): the sum of squares that is left
+
+    @classmethod
+    def of(cls, factor: Array, units: Array) -> _Spectrum:
+        worth, signal = triangles.spectrum(factor[:, :-1, :-1] / np.sqrt(units)[:, None], factor[:, :-1, -1])
+        real = worth > _LEAST_WORTH
+        return cls(worth * real, signal * real, factor[:, -1, -1] ** 2 + (signal * ~real).sum(axis=1))
+
+    def take(self, which: slice | Indices) -> _Spectrum:
+        return _Spectrum(*(values[which] for values in self))
+
+    def shrinkage(self, strengths: Array) -> Array:
+        """(b, d, m): the share of each direction's effect that each of m strengths removes."""
+        return strengths / (strengths + self.worth[:, :, None])
+
+    def excess_risk(self, strengths: Array, price: Array) -> Array:
+        """(b, m): Mallows' Cp for each strength, less that of least squares."""
+        shrunk, saved = self.shrinkage(strengths), price[:, None] * (self.worth > 0)
+        return np.asarray(self.signal[:, None] @ shrunk**2 - saved[:, None] @ shrunk)[:, 0]
+
+
+def _mean_log_strength(spectrum: _Spectrum, columns: Array, dof: Array, noise_sd: Array | None) -> Array:
+    """Under the evidence times sqrt(s (1 - s)), where s = d / (d + strength) is the prior's R^2."""
+    shrunk = spectrum.shrinkage(_STRENGTHS)
+    misfit = np.maximum(spectrum.residual[:, None] + (spectrum.signal[:, None] @ shrunk)[:, 0], TINY)
+    cost = misfit_term(misfit, dof[:, None], None if noise_sd is None else noise_sd[:, None])
+    value = (np.log(shrunk).sum(axis=1) - cost + _LOGS) / 2 - np.log(columns[:, None] + _STRENGTHS)
+    weights = np.exp(np.maximum(value - value.max(axis=1, keepdims=True), -60.0))
+    return np.asarray(weights @ _LOGS / weights.sum(axis=1))
 
 
 def _price_of_a_coefficient(rank: Array, residual: Array, dof: Array, noise_sd: Array | None) -> Array:
     """Twice the noise variance, as in Mallows' Cp, and more where few spare rows tell the noise poorly."""
     if noise_sd is not None:
         return 2 * noise_sd**2
-    spare = np.maximum(dof - rank, 1e-3)
-    return np.where(spare >= 1, (2 + 0.3 * (rank / spare) ** 3) * residual / spare, 1e200)
+    spare = np.maximum(dof - rank, 1.0)
+    return np.asarray((2 + 0.3 * (rank / spare) ** 3) * residual / spare)
+
+
+def _log_strength(spectrum: _Spectrum, columns: Array, dof: Array, noise_sd: Array | None) -> Array:
+    logs, rank = _mean_log_strength(spectrum, columns, dof, noise_sd), (spectrum.worth > 0).sum(axis=1)
+    if noise_sd is not None:  # no Student's t then allows for the doubt about directions that no row has shown
+        logs -= (rank < columns) * 4 / np.maximum(rank, 1)
+    # The evidence alone would miss a signal that lies in the small difference between two columns.
+    price = _price_of_a_coefficient(rank, spectrum.residual, dof, noise_sd)
+    below = np.maximum(np.searchsorted(_LOGS, logs + 1e-9) - 1, 0)
+    worse = spectrum.excess_risk(_STRENGTHS[below, None, None], price)[:, 0] > 0
+    if len(harmed := np.flatnonzero(worse & ((dof - rank >= 1) | (noise_sd is not None)))):
+        risks = spectrum.take(harmed).excess_risk(_STRENGTHS, price[harmed])
+        logs[harmed] = _LOGS[np.where(np.arange(len(_LOGS)) <= below[harmed, None], risks, np.inf).argmin(axis=1)]
+    return logs
 
 
 def shared_strength(factor: Array, units: Array, columns: Array, dof: Array, noise_sd: Array | None) -> Array:
     """(b,), in rows' worth: the posterior mean of the log strength, unless least squares would predict better."""
-    worth, signal, residual = _spectrum(factor, units)
-    real, rank = worth > 0, (worth > 0).sum(axis=1)
-    shrunk = _STRENGTHS / (_STRENGTHS + worth[:, :, None])  # (b, directions, strengths)
-    misfit = np.maximum(residual[:, None] + (signal[:, None] @ shrunk)[:, 0], TINY)
-    value = np.log(shrunk).sum(axis=1) - misfit_term(
-        misfit, dof[:, None], None if noise_sd is None else noise_sd[:, None]
-    )
-    value = (value + _LOGS) / 2 - np.log(columns[:, None] + _STRENGTHS)
-    weights = np.exp(np.maximum(value - value.max(axis=1, keepdims=True), -60.0))
-    chosen = weights @ _LOGS / weights.sum(axis=1)
-    if noise_sd is not None:  # no Student's t then allows for the doubt about directions that no row has shown
-        chosen -= (rank < columns) * 4 / np.maximum(rank, 1)
-
-    # The evidence alone would miss a signal that lies in the small difference between two columns.
-    price = _price_of_a_coefficient(rank, residual, dof, noise_sd)
-    excess_risk = (signal[:, None] @ shrunk**2 - (price[:, None] * real)[:, None] @ shrunk)[:, 0]
-    weaker = chosen[:, None] + 1e-9 >= _LOGS
-    harmful = excess_risk[np.arange(len(chosen)), np.maximum(weaker.sum(axis=1) - 1, 0)] > 0
-    safest = _LOGS[np.where(weaker, excess_risk, np.inf).argmin(axis=1)]
-    return np.asarray(np.exp(np.where(harmful, safest, chosen)))
+    spectrum, logs = _Spectrum.of(factor, units), np.empty(len(factor))
+    step = max(_SLICE_CELLS // (units.shape[1] * len(_LOGS)), 1)
+    for start in range(0, len(logs), step):
+        some = slice(start, start + step)
+        stated = None if noise_sd is None else noise_sd[some]
+        logs[some] = _log_strength(spectrum.take(some), columns[some], dof[some], stated)
+    return np.exp(logs)
