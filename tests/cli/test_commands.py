@@ -60,7 +60,7 @@ def test_fit_and_show_give_what_python_gives(here):
     assert result.stdout == f"{model.summary()}\n" == run("show", "cli.blr").stdout
     assert "every other column: 'area', 'city', 'floor', 'w'" in result.stderr
     facts = shown("cli.blr")
-    assert [facts[name] for name in ("rows", "skipped", "names", "dof")] == [400, 0, model.names, 399]
+    assert [facts[name] for name in ("rows", "skipped", "names", "dof")] == [400, 0, model.names, model.dof]
     for name in "mean", "se", "cov", "noise_sd", "log_evidence":
         assert facts[name] == np.array(getattr(model, name)).tolist()
     close(pd.read_csv(io.StringIO(run("show", "cli.blr", "--csv").stdout))["se"], model.se)

@@ -126,12 +126,64 @@ def test_a_late_level_is_not_held_to_the_pooling_of_the_others():
     assert model.predict({"c": "B"}).mean == pytest.approx(10, abs=0.7)
 
 
-@pytest.mark.parametrize("offset", [0, 2000, 1.7e9])
-def test_slopes_by_level_survive_an_offset(offset):
+@pytest.mark.parametrize("rows", [4, 200, 100_000])
+@pytest.mark.parametrize("lift", [0, 0.1, 100])
+def test_two_levels_differ_as_in_least_squares(rows, lift):
+    frame = pd.DataFrame({"arm": np.tile(["a", "b"], rows // 2), "y": np.random.default_rng(0).normal(size=rows)})
+    frame["y"] += lift * (frame.arm == "b")
+    model, peer = fitted(frame, "y"), smf.ols("y ~ arm", frame).fit()
+    close([2 * model.mean[2], 2 * model.se[2]], [peer.params.iloc[1], peer.bse.iloc[1]], rtol=1e-4)
+    close(model.dof, peer.df_resid, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("seed", "sd"), [(0, 0), (1, 0), (2, 0), (3, 0.5), (4, 5)])
+def test_hundreds_of_small_levels_give_the_noise_of_reml(seed, sd):
+    random = np.random.default_rng(seed)
+    y = sd * random.normal(size=(500, 1)) + random.normal(size=(500, 2))
+    within, between = y.var(axis=1, ddof=1).mean(), 2 * y.mean(axis=1).var(ddof=1)
+    model = fitted(pd.DataFrame({"g": np.repeat(np.arange(500), 2).astype(str), "y": y.ravel()}), "y")
+    close(model.noise_sd, np.sqrt(within) if between > within else y.std(ddof=1), rtol=0.01)
+    assert 0.02 < model.components["g"].sd[0] == pytest.approx(sd, abs=0.3)
+
+
+def test_levels_that_each_have_one_value_leave_some_noise():
+    model = fitted(pd.DataFrame({"arm": list("aabb"), "y": [0, 0, 1, 1]}), "y")
+    assert 0.1 < model.noise_sd < 1
+    assert model.sample(100, seed=0, at={"arm": "a"}).std() > 0.1
+
+
+def lines(rows, levels):
+    """Two weeks of seconds, with a line for each level."""
     random = np.random.default_rng(0)
-    frame = pd.DataFrame({"x": random.normal(size=900), "a": random.choice(list("pqr"), 900)})
-    frame["y"] = frame.x * frame.a.map({"p": -1, "q": 0, "r": 1}) + 0.1 * random.normal(size=900)
-    assert fitted(frame.assign(x=frame.x + offset), None, formula="y ~ x * a").noise_sd == pytest.approx(0.1, rel=0.1)
+    g, t = random.integers(levels, size=rows), random.integers(14 * 86400, size=rows).astype(float)
+    truth = random.normal(size=levels)[g] + (1 + random.normal(size=levels))[g] * (t - t.mean()) / t.std()
+    return pd.DataFrame({"g": g.astype(str), "t": t, "truth": truth, "y": truth + random.normal(size=rows)})
+
+
+def test_slopes_by_level_on_timestamps_find_the_truth():
+    frame = lines(20_000, 20)
+    frame["t"] += 1.7e9
+    model = fitted(frame, None, formula="y ~ g * t")
+    assert model.noise_sd == pytest.approx(1, abs=0.01)
+    assert np.sqrt(np.mean((model.predict(frame).mean - frame.truth) ** 2)) < 0.055
+
+
+@pytest.mark.parametrize("formula", ["y ~ g * t", "y ~ t:g + g"])
+@pytest.mark.parametrize("half_life", [None, 60])
+@pytest.mark.parametrize("as_events", [False, True])
+def test_units_and_offsets_do_not_matter_to_slopes_by_level(formula, half_life, as_events):
+    found = []
+    for scale, offset in (1, 0), (1024, 1.7e12):
+        frame = lines(210, 5)[["g", "t", "y"]]
+        frame["t"] = frame.t * scale + offset
+        model = Model(formula=formula, half_life=half_life)
+        model.update_many(frame[:205].to_dict("records")) if as_events else model.update_table(frame[:205])
+        asked = frame[205:].assign(g=["0", "1", "new", "new", "other"])
+        events = asked.to_dict("records")
+        found.append(np.array(model.predict(asked)[:3]))
+        close(model.predict(events)[:3], found[-1], rtol=1e-7)
+        close(model.sample(20_000, seed=0, at=events).std(axis=0), found[-1][2], rtol=0.05)
+    close(*found, rtol=1e-6)
 
 
 def test_redundant_categories_and_ids_are_tuned_sensibly():

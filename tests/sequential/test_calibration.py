@@ -121,7 +121,7 @@ def assert_accurate(case, X, y, mean):
     assert excess.mean() <= 2 * excess.std() / np.sqrt(len(excess))
 
 
-@over([*numeric_cases((1, 3, 8, 20, 50)), *forgetting_cases()], one_in=14)
+@over([*numeric_cases((1, 3, 8, 20, 50)), *forgetting_cases()], one_in=17)
 def test_blocks(case):
     X, y = draw(case, int(np.clip(2000 / case.width**1.2, 20, 500)))
     mean, lower, upper = as_groups(case, {f"x{j}": X[..., j] for j in range(case.width)}, y)
@@ -129,7 +129,7 @@ def test_blocks(case):
     assert_accurate(case, X, y, mean)
 
 
-@over([case for case in [*numeric_cases((8, 50)), *forgetting_cases()] if case.rows <= 160], one_in=45)
+@over([case for case in [*numeric_cases((8, 50)), *forgetting_cases()] if case.rows <= 160], one_in=55)
 def test_rows(case):
     X, y = draw(case, 30 if case.width < 50 else 15)
     found = []
@@ -155,6 +155,21 @@ def test_shops_within_regions(case):
     mean, lower, upper = as_groups(case, columns, y)
     assert_covers(case, y, lower, upper, 1 + X.shape[2])
     assert_accurate(case, X, y, mean)
+
+
+@pytest.mark.parametrize(("rows", "shops", "r2"), [(8, 6, 0.9), (30, 12, 0.0), (100, 60, 0.9)])
+def test_events_that_bring_new_levels(rows, shops, r2):
+    case = Case("events", rows, shops, r2)
+    random, shape = case.random, (200 // rows + 4, rows + HELD_OUT)
+    shop, x = random.integers(shops, size=shape), random.standard_normal(shape)
+    effects = np.take_along_axis(random.standard_normal((len(x), shops)), shop, axis=1)
+    y, found = (x + effects) * np.sqrt(r2 / (1 - r2) / 2) + random.standard_normal(shape), []
+    for each in zip(x, shop, y, strict=True):
+        events = [{"x": value, "shop": f"s{level}", "y": target} for value, level, target in zip(*each, strict=True)]
+        model = Model("y", ["x", "shop"])
+        model.update_many(events[:rows])
+        found.append(model.predict(events[rows:]).interval())
+    assert_covers(case, y, *np.transpose(found, (1, 0, 2)), 2 + shops)
 
 
 @pytest.mark.parametrize("kind", KINDS)

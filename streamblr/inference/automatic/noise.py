@@ -19,7 +19,7 @@ def dof_and_divisor(
     The misfit is the residual sum of squares plus the `penalty`. `trace` is the hat matrix's, less the `free` flat
     coefficients. There are `width` numeric columns that have varied, and so many pooled `terms`.
     """
-    # A coefficient costs faded rows less than one of their count. Least squares ignores that, so this fades too.
+    # Faded rows say more than their count. Least squares ignores that, so the allowance for it fades too.
     relief = 1 + (kish - 1) * np.clip((LEAST_SQUARES_FROM - count / (width + 1)) / 3, 0, 1)
     spare = count - free / relief
     left = np.maximum(spare - trace / relief, 0.0)
@@ -28,6 +28,7 @@ def dof_and_divisor(
     # The noise is the residual squares over their degrees of freedom, unless the misfit itself says more.
     residual_share = np.maximum(1 - penalty / misfit, 1e-12)
     divisor = np.minimum(np.minimum(left, dof) / residual_share, spare + terms)
+    dof = np.maximum(dof, (left - cost) * relief)
     # With fewer rows than columns a new row lies mostly in directions that only the prior knows. Its width then
     # matters more than the noise, and every row tells that.
     unexplored = np.clip(1 - spare / np.maximum(width, 1), 0, 1)

@@ -13,10 +13,14 @@ from streamblr.linalg.arrays import Array, Indices
 # The strengths that are tried, in rows' worth: from a perfect fit, to columns that explain nothing.
 _LOGS = np.arange(-57.0, 14.0, 0.75)
 _STRENGTHS = np.exp(_LOGS)
+# A strength whose log evidence is this far below the best has no weight that could show.
+_NEGLIGIBLE_NATS = 28.0
+# Under a stated noise the log strength is lowered by this, over the number of directions that the rows have shown.
+_STATED_NOISE_MARGIN = 10.0
 # A direction with less than this many rows' worth is rounding error.
 _LEAST_WORTH = 1e-20
 # Most pairs of a direction and a strength that are worked on at once, so that they stay in cache.
-_SLICE_CELLS = 1 << 16
+_SLICE_CELLS = 1 << 18
 
 
 class _Spectrum(NamedTuple):
@@ -45,14 +49,25 @@ class _Spectrum(NamedTuple):
         return np.asarray(self.signal[:, None] @ shrunk**2 - saved[:, None] @ shrunk)[:, 0]
 
 
+def _plausible(spectrum: _Spectrum, dof: Array, noise_sd: Array | None) -> slice:
+    """The strengths that bear on the result. Below one that hardly changes the fit, the evidence falls steadily."""
+    worth = np.where(spectrum.worth > 0, spectrum.worth, np.inf)
+    noise = spectrum.residual / np.maximum(dof, 1) if noise_sd is None else noise_sd**2
+    slight = np.minimum(worth.min(axis=1), noise / ((spectrum.signal / worth).sum(axis=1) + noise + TINY))
+    slope = (1 + np.isfinite(worth).sum(axis=1)) / 2
+    return slice(int(np.searchsorted(_LOGS, (np.log(slight + TINY) - 1 - _NEGLIGIBLE_NATS / slope).min())), None)
+
+
 def _mean_log_strength(spectrum: _Spectrum, columns: Array, dof: Array, noise_sd: Array | None) -> Array:
     """Under the evidence times sqrt(s (1 - s)), where s = d / (d + strength) is the prior's R^2."""
-    shrunk = spectrum.shrinkage(_STRENGTHS)
+    tried = _plausible(spectrum, dof, noise_sd)
+    logs, strengths = _LOGS[tried], _STRENGTHS[tried]
+    shrunk = spectrum.shrinkage(strengths)
     misfit = np.maximum(spectrum.residual[:, None] + (spectrum.signal[:, None] @ shrunk)[:, 0], TINY)
     cost = misfit_term(misfit, dof[:, None], None if noise_sd is None else noise_sd[:, None])
-    value = (np.log(shrunk).sum(axis=1) - cost + _LOGS) / 2 - np.log(columns[:, None] + _STRENGTHS)
-    weights = np.exp(np.maximum(value - value.max(axis=1, keepdims=True), -60.0))
-    return np.asarray(weights @ _LOGS / weights.sum(axis=1))
+    value = (np.log(shrunk).sum(axis=1) - cost + logs) / 2 - np.log(columns[:, None] + strengths)
+    weights = np.exp(np.maximum(value - value.max(axis=1, keepdims=True), -2 * _NEGLIGIBLE_NATS))
+    return np.asarray(weights @ logs / weights.sum(axis=1))
 
 
 def _price_of_a_coefficient(rank: Array, residual: Array, dof: Array, noise_sd: Array | None) -> Array:
@@ -65,8 +80,8 @@ def _price_of_a_coefficient(rank: Array, residual: Array, dof: Array, noise_sd: 
 
 def _log_strength(spectrum: _Spectrum, columns: Array, dof: Array, noise_sd: Array | None) -> Array:
     logs, rank = _mean_log_strength(spectrum, columns, dof, noise_sd), (spectrum.worth > 0).sum(axis=1)
-    if noise_sd is not None:  # no Student's t then allows for the doubt about directions that no row has shown
-        logs -= (rank < columns) * 4 / np.maximum(rank, 1)
+    if noise_sd is not None:  # no Student's t then allows for the doubt about the strength itself
+        logs -= _STATED_NOISE_MARGIN / np.maximum(rank, 1)
     # The evidence alone would miss a signal that lies in the small difference between two columns.
     price = _price_of_a_coefficient(rank, spectrum.residual, dof, noise_sd)
     below = np.maximum(np.searchsorted(_LOGS, logs + 1e-9) - 1, 0)
