@@ -219,3 +219,17 @@ class Cholesky:
         kept = self.triangle[..., columns]
         result.triangle[...] = block_update(kept[..., columns, :], np.delete(kept, columns, axis=-2))
         return result
+
+    def summed(self, sets: Sequence[range]) -> Cholesky:
+        """With a column for each of the `sets`, the sum of the columns in it."""
+        marks = np.array([np.isin(np.arange(self.width), own) for own in sets], float).T
+        result = self._with_width(len(sets))
+        result.centre[...] = self.centre @ marks
+        result.triangle[...] = block_update(result.triangle, self.triangle @ marks)
+        return result
+
+    def moved(self, offset: Array) -> Cholesky:
+        """With `offset` added to each column."""
+        result = self.copy()
+        result._move_centre(self.centre, offset)
+        return result

@@ -57,3 +57,11 @@ def panel_columns(size: int) -> int:
 def block_rows(width: int) -> int:
     """Rows in a block: enough to hide the cost of a call and of the width^3 work, few enough to stay in cache."""
     return max(min(64_000, 850_000 // (1 + width)), min(16_000, 16_000_000 // width), width)
+
+
+# A level that meets this share of the other keys' levels is quicker written out in full, for BLAS.
+STRIP_DENSE_SHARE = 0.2
+# So are all the levels, if that takes no more than so many flops. It also spares loading Numba.
+STRIP_DENSE_FLOPS = 3e8
+# The cells that are written out at a time.
+STRIP_SLAB_CELLS = 1 << 20

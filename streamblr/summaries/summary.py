@@ -52,6 +52,13 @@ class Summary:
         return cls.uncounted(Cholesky.zeros(width, *shape))
 
     @classmethod
+    def of_triangle(cls, triangle: Array) -> Summary:
+        """For a regression without an intercept whose factor this is. It counts as one row."""
+        summary = cls.empty(len(triangle))
+        summary.factor.triangle[...], summary.counts[:LOG_WEIGHT] = triangle, 1.0
+        return summary
+
+    @classmethod
     def stack(cls, summaries: Sequence[Summary], axis: int = 0) -> Summary:
         counts = np.stack([summary.counts for summary in summaries], axis)
         return cls(counts, Cholesky.stack([summary.factor for summary in summaries], axis))
@@ -161,6 +168,14 @@ class Summary:
     def selected(self, columns: Indices) -> Summary:
         """The summary of the ascending `columns` alone."""
         return Summary(self.counts, self.factor.selected(columns))
+
+    def summed(self, sets: Sequence[range]) -> Summary:
+        """With a column for each of the `sets`, the sum of the columns in it."""
+        return Summary(self.counts, self.factor.summed(sets))
+
+    def moved(self, offset: Array) -> Summary:
+        """With `offset` added to each column."""
+        return Summary(self.counts, self.factor.moved(offset))
 
     def per_target(self, targets: int) -> Summary:
         """From a stack of (b,), a stack of (b * targets,) in which each has the features and one target."""
