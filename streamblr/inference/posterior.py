@@ -9,12 +9,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from streamblr.errors import UndeterminedError
 from streamblr.inference.centring import centred
 from streamblr.inference.penalty import Penalty, Tuning, Unseen
+from streamblr.inference.prediction import noise_draws
 from streamblr.linalg import triangles
 from streamblr.linalg.arrays import Array, Indices, Mask, times
 from streamblr.linalg.cholesky import Cholesky
@@ -56,6 +58,20 @@ class Posterior:
         shown = np.empty((len(self.rows), 1 + self.penalty.layout.features), bool)
         shown[:, 0], shown[:, 1:] = self.penalty.layout.intercept, ~self.penalty.absent
         return shown
+
+    @property
+    def names(self) -> list[str]:
+        return self.penalty.layout.names
+
+    @property
+    def constants(self) -> Array:
+        """Each target's value if it has not varied, and otherwise NaN."""
+        return self.tuning.constant
+
+    @property
+    def reported_dof(self) -> Any:
+        """For one group."""
+        return self.penalty.reported_dof(self.dof)
 
     @property
     def gaussian(self) -> bool:
@@ -226,24 +242,14 @@ class Posterior:
         return np.asarray((root**2 if root.ndim == 1 else (root**2).sum(axis=0)) * self.tuning.scales**2)
 
     def draw_noise(self, count: int, random: np.random.Generator) -> Array:
-        """(b, count) draws of sigma.
+        """(b, count) draws of sigma."""
+        known = np.isfinite(self.level_variance)
+        spare = np.where(known, self.count - self.penalty.free, 0.0)
+        return noise_draws(np.where(known, self.noise_sd, np.inf), self.dof, self.constants, spare, count, random)
 
-        A target that has not varied gives no scale. Its own size, or 1 if that is more, stands in, so that a bandit
-        goes on exploring.
-        """
-        noise_sd, dof, spare = self.noise_sd, self.dof, self.count - self.penalty.free
-        if (unvaried := ~np.isnan(self.tuning.constant) & (spare > 0)).any():
-            noise_sd = np.where(unvaried, np.maximum(np.abs(self.tuning.constant), 1.0), noise_sd)
-            dof = np.where(unvaried, np.maximum(spare, 1.0), dof)
-        if not np.isfinite(noise_sd + self.level_variance).all():
-            raise UndeterminedError(
-                "There are too few rows to draw from: this prior learns its scale from the data. "
-                "Add rows, or state `prior_precision=` and `noise_precision=`."
-            )
-        if self.gaussian:
-            return noise_sd[:, None] * np.ones(count)
-        dof = dof[:, None]
-        return np.asarray(noise_sd[:, None] * np.sqrt(dof / random.chisquare(dof, (len(dof), count))))
+    def sample(self, count: int, random: np.random.Generator) -> Array:
+        """(b, 1 + features, count) draws of the coefficients as users read them."""
+        return self.centred(self.draw(self.draw_noise(count, random), random))
 
     @serial_blas
     def draw(self, noise: Array, random: np.random.Generator) -> Array:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamblr.errors import UsageError
+from streamblr.errors import UndeterminedError, UsageError
+from streamblr.linalg.arrays import Array
 
 
 def _quantiles(level: float, dof: Any) -> Any:
@@ -33,6 +34,27 @@ def quantile(level: float, dof: Any) -> Any:
         return _quantile(level, float(highest))
     distinct, index = np.unique(dof, return_inverse=True)
     return _quantiles(level, distinct)[index].reshape(np.shape(dof))
+
+
+def noise_draws(
+    noise_sd: Array, dof: Array, constants: Array, spare: Array, count: int, random: np.random.Generator
+) -> Array:
+    """(b, count) draws of sigma. `constants` holds the value of a target that has not varied, and otherwise NaN.
+
+    Such a target gives no scale. Once there are `spare` rows its own size, or 1 if that is more, stands in, so that
+    a bandit goes on exploring.
+    """
+    if (unvaried := ~np.isnan(constants) & (spare > 0) & (dof < np.inf)).any():
+        noise_sd = np.where(unvaried, np.maximum(np.abs(constants), 1.0), noise_sd)
+        dof = np.where(unvaried, np.maximum(spare, 1.0), dof)
+    if not np.isfinite(noise_sd).all():
+        raise UndeterminedError(
+            "There are too few rows to draw from: this prior learns its scale from the data. "
+            "Add rows, or state `prior_precision=` and `noise_precision=`."
+        )
+    if np.isinf(dof).all():
+        return noise_sd[:, None] * np.ones(count)
+    return np.asarray(noise_sd[:, None] * np.sqrt(dof[:, None] / random.chisquare(dof[:, None], (len(dof), count))))
 
 
 class Prediction(NamedTuple):

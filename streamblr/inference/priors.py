@@ -113,7 +113,12 @@ class Prior:
     def _width(self) -> str:
         return next(name for name in ("prior_precision", "prior_cov", "ridge") if name in self.arguments())
 
-    def _names(self) -> list[str]:
+    def states_width_of(self, term: str) -> bool:
+        """Whether the width is given by name, and under this one."""
+        return not self.automatic and isinstance(widths := getattr(self, self._width), dict) and term in widths
+
+    def names(self) -> list[str]:
+        """Those that any argument gives a number for."""
         stated = (value for value in self.arguments().values() if isinstance(value, dict))
         return list(dict.fromkeys(name for value in stated for name in value))
 
@@ -123,7 +128,7 @@ class Prior:
             return []
         known = {EVERY_OTHER, *layout.names[layout.shown], *layout.terms[layout.shown], *layout.categorical}
         known = set(map(layout.identity, known))
-        return [name for name in self._names() if layout.identity(name) not in known]
+        return [name for name in self.names() if layout.identity(name) not in known]
 
     def require_fitting(self, layout: Layout) -> None:
         """Every name must be known, or be that of a level, which may yet come."""

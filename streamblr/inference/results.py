@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from streamblr.errors import UsageError
+from streamblr.inference.mixed.posterior import MixedPosterior
 from streamblr.inference.posterior import Posterior
 from streamblr.linalg.arrays import Array, Indices
 
@@ -30,7 +31,7 @@ def generator(count: int, seed: Seed) -> np.random.Generator:
         raise UsageError(f"The seed must be a non-negative integer or a NumPy Generator, not {seed!r}.") from None
 
 
-def _shown(posterior: Posterior) -> Indices:
+def _shown(posterior: Posterior | MixedPosterior) -> Indices:
     return np.flatnonzero(posterior.shown[0])
 
 
@@ -38,7 +39,7 @@ class Results(ABC):
     """With p coefficients and t > 1 targets, vectors are (p, t), `cov` is (t, p, p) and numbers are (t,)."""
 
     @abstractmethod
-    def posterior(self) -> Posterior:
+    def posterior(self) -> Posterior | MixedPosterior:
         """The posterior as it is now. Later updates do not change it."""
 
     def _coefficients(self, name: str) -> Array:
@@ -50,7 +51,7 @@ class Results(ABC):
     def names(self) -> list[str]:
         """The coefficients' names, the intercept first."""
         posterior = self.posterior()
-        return [posterior.penalty.layout.names[i] for i in _shown(posterior)]
+        return [posterior.names[i] for i in _shown(posterior)]
 
     @property
     def mean(self) -> Array:
@@ -92,12 +93,12 @@ class Results(ABC):
         Under the automatic prior there is one number for each target.
         """
         posterior = self.posterior()
-        return None if posterior.gaussian else posterior.penalty.reported_dof(posterior.dof)
+        return None if posterior.gaussian else posterior.reported_dof
 
     def sample(self, n: int = 1, seed: Seed = None) -> Array:
         """`n` draws of the coefficients, of shape (n, p). The same seed gives the same draws."""
         random, posterior = generator(n, seed), self.posterior().require_determined()
-        draws = posterior.centred(posterior.draw(posterior.draw_noise(n, random), random))
+        draws = posterior.sample(n, random)
         return np.asarray(by_target(draws[:, _shown(posterior)].transpose(0, 2, 1)))
 
     @property

@@ -1,0 +1,1 @@
+"""The posterior of a keyed summary: a mixed model, whose variances are learned by REML."""
