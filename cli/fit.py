@@ -45,6 +45,7 @@ from .terminal import Interrupted, ProgressBar, say
 @click.option("--count-duplicates", is_flag=True, help="Count a file even if its content has been read before.")
 @click.option("--allow-missing", is_flag=True, help="Go on even if missing values cost most of the rows.")
 @click.option("--max-coefficients", type=click.IntRange(1), metavar="N", help="Refuse a larger model.  [default: 4096]")
+@click.option("--max-levels", type=click.IntRange(1), metavar="N", help="Refuse a larger key.  [default: 20000000]")
 @click.option("--max-groups", type=click.IntRange(1), metavar="N", help="Refuse more groups.  [default: 100000]")
 @options.text_options
 def fit(sources: tuple[str, ...], no_intercept: bool, scheduler: str | None, **rest: Any) -> None:

@@ -7,6 +7,7 @@ import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,12 +18,21 @@ from streamblr.design.columns import Column, columns_from_state, columns_to_stat
 from streamblr.design.events import Row
 from streamblr.design.named_summary import NamedSummary, Skipped
 from streamblr.design.rows import NOT_PLAIN
-from streamblr.design.settings import MAX_COEFFICIENTS, MAX_GROUPS, MissingWords, Names, Settings, missing_words
+from streamblr.design.settings import (
+    MAX_COEFFICIENTS,
+    MAX_GROUPS,
+    MAX_LEVELS,
+    MissingWords,
+    Names,
+    Settings,
+    missing_words,
+)
 from streamblr.design.terms import Design
 from streamblr.errors import UsageError, names_unknown_arguments
-from streamblr.groups import answers, learning, merging
+from streamblr.groups import answers
 from streamblr.groups.store import GroupStore
 from streamblr.groups.views import Group, Groups
+from streamblr.inference.mixed.posterior import MixedPosterior
 from streamblr.inference.posterior import Posterior
 from streamblr.inference.prediction import Prediction
 from streamblr.inference.priors import Prior, Stated
@@ -32,13 +42,16 @@ from streamblr.io.arrow import Batches, is_table
 from streamblr.io.prior_file import PriorFile, prior_arguments
 from streamblr.io.scan import Scan
 from streamblr.io.sources import Sources
+from streamblr.keyed import forms
+from streamblr.keyed.forms import Store
+from streamblr.keyed.store import KeyedStore
 from streamblr.ledger.entries import Ledger
 from streamblr.linalg.arrays import Array
 from streamblr.results.coefficients import Coefficients
-from streamblr.results.components import Component, components
+from streamblr.results.components import Component, components, keyed_components
+from streamblr.results.keyed import AnySnapshot
 from streamblr.results.level_effects import LevelEffects, level_effects
 from streamblr.results.predictions import predict_table
-from streamblr.results.snapshot import Snapshot
 from streamblr.runtime.interrupts import finish
 from streamblr.runtime.lazy import needing_extra
 from streamblr.runtime.locks import fork_safe_lock
@@ -85,6 +98,7 @@ class Model(Results):
         time: str | None = None,
         missing_values: MissingWords = None,
         max_coefficients: int = MAX_COEFFICIENTS,
+        max_levels: int = MAX_LEVELS,
         max_groups: int = MAX_GROUPS,
     ) -> None:
         options = {name: value for name, value in locals().items() if name != "self"}
@@ -118,8 +132,7 @@ class Model(Results):
     def _learn(self, rows: list[Row], weight: Any, max_new: int | None) -> None:
         store = self._store_for(rows)
         parsed = events.parse_all(store.design, rows, learning=True, weight=weight)
-        learning.require_no_measurements(store, parsed)
-        self._go_on_with(learning.learn(store, parsed, max_new))
+        self._go_on_with(forms.learn(store, parsed, max_new, judge=True))
 
     def replay(self, rows: list[Row]) -> None:
         """Learn from rows that a server has accepted, without judging again whether their levels are meant as such."""
@@ -129,7 +142,7 @@ class Model(Results):
                 store.design.settings, categorical=(*self.settings.categorical, *store.design.taken_for_text)
             )
             parsed = events.parse_all(Design(settings, store.design.columns), rows, learning=True)
-            self._go_on_with(learning.learn(store, parsed, None))
+            self._go_on_with(forms.learn(store, parsed, None, judge=False))
 
     def update_table(self, table: Any) -> None:
         """Learn from an Arrow, pandas, Polars or DuckDB table, or a dict of columns, wholly or not at all.
@@ -140,20 +153,20 @@ class Model(Results):
         design = self.design or Design.resolve(self.settings, batches.features(), batches.describe)
         self.absorb(design, frames.summarise(design, batches), batches.name)
 
-    def absorb(self, design: Design, rows: NamedSummary, source: str) -> None:
-        """Add one source's rows, summarised under `design`, which becomes the model's if it has none yet."""
+    def absorb(self, design: Design, rows: NamedSummary, source: str, replacing: NamedSummary | None = None) -> None:
+        """Add one source's rows, summarised under `design`, which becomes the model's if it has none yet.
+
+        They may be `replacing` one row that was absorbed.
+        """
         with self._lock:
             store = self._learned or self._fresh(design)
             if design is not store.design and design.columns != store.design.columns:
                 raise UsageError("Another thread gave this model columns of other kinds. Try again.")
-            store = store.keeping_apart(rows.kept_apart(design))
+            if replacing is not None:
+                store = forms.without(store, replacing, source)
+            store = forms.for_rows(store, rows).keeping_apart(rows.kept_apart(design))
             store.absorb(rows, source)
             self._go_on_with(store)
-
-    def retract(self, row: NamedSummary) -> None:
-        """Take back one row that was absorbed."""
-        with self._lock:
-            self._go_on_with(self._current().without(row))
 
     def merge(self, other: Model) -> None:
         """Add the rows that `other` has seen. Columns and levels align by name, and the prior counts once."""
@@ -164,9 +177,7 @@ class Model(Results):
             self.settings.forgetting.require_mergeable()
             self.settings.require_same_model(settings)
             self.ledger.require_disjoint(their_ledger)
-            store = (
-                self._store if theirs is None else merging.merged(self._learned or self._fresh(theirs.design), theirs)
-            )
+            store = self._store if theirs is None else forms.merged(self._learned or self._fresh(theirs.design), theirs)
             finish(self._adopt, self.settings, store, self.ledger.united(their_ledger))
 
     @names_unknown_arguments
@@ -188,7 +199,7 @@ class Model(Results):
         stated = Prior(**prior_arguments({name: value for name, value in locals().items() if name != "self"}))
         with self._lock:
             if self._store is not None:
-                stated.require_fitting(self._store.features().layout)
+                stated.require_fitting(forms.layout_of(self._store))
             self.restate(replace(self.settings, prior=stated), retune=True)
         self.report_unused_prior()
 
@@ -201,7 +212,7 @@ class Model(Results):
     def report_unused_prior(self) -> None:
         """A level in the prior that no row has had may be yet to come, or may be misspelt."""
         with self._lock:
-            if self._learned and (names := self.settings.prior.unmatched(self._learned.features().layout)):
+            if self._learned and (names := self.settings.prior.unmatched(forms.layout_of(self._learned))):
                 log.warning(f"The prior names levels that no row has had: {listing(names, 5)}. Check their spelling.")
 
     # Predicting
@@ -236,7 +247,8 @@ class Model(Results):
 
     def _predict(self, rows: list[Row]) -> list[Prediction]:
         store = self._store_for(rows)
-        return [answers.predict(store, event) for event in events.parse_all(store.design, rows, learning=False)]
+        predict = store.predict if isinstance(store, KeyedStore) else partial(answers.predict, store)
+        return list(map(predict, events.parse_all(store.design, rows, learning=False)))
 
     def sample(self, n: int = 1, seed: Seed = None, at: Row | Sequence[Row] | None = None) -> Array:
         """`n` draws of the coefficients, of shape (n, p).
@@ -248,7 +260,8 @@ class Model(Results):
         random, rows = generator(n, seed), [at] if isinstance(at, Mapping) else list(at)
         with self._lock:
             store = self._store_for(rows)
-            means = answers.draw(store, events.parse_all(store.design, rows, learning=False), n, random)
+            draw = store.draw if isinstance(store, KeyedStore) else partial(answers.draw, store)
+            means = draw(events.parse_all(store.design, rows, learning=False), n, random)
         return np.asarray(by_target(means[:, :, 0] if isinstance(at, Mapping) else means))
 
     # Reading
@@ -267,7 +280,9 @@ class Model(Results):
     def names(self) -> list[str]:
         """`intercept`, then the features in order, with `column=level` for each level of a category."""
         with self._lock:
-            layout = self._current().features().layout
+            if isinstance(store := self._current(), KeyedStore):
+                return super().names
+            layout = store.features().layout
         return layout.names[layout.shown]
 
     @property
@@ -288,14 +303,22 @@ class Model(Results):
 
     @property
     def groups(self) -> Groups:
-        return Groups(self._lock, self._current)
+        return Groups(self._lock, self._grouped)
 
-    def posterior(self) -> Posterior:
+    def _grouped(self) -> GroupStore:
+        if isinstance(store := self._current(), KeyedStore):
+            raise UsageError("This model has no `by=`, and so no groups. Read a key's levels with `effects()`.")
+        return store
+
+    def posterior(self) -> Posterior | MixedPosterior:
         if self._by is not None:
             raise UsageError(f"This model has a posterior for each {self._by!r}. Read one from model.groups[key].")
-        return Group(self._lock, self._current, "").posterior()
+        with self._lock:
+            if isinstance(store := self._current(), KeyedStore):
+                return store.snapshot().fit.posterior
+            return Group(self._lock, self._grouped, "").posterior()
 
-    def snapshot(self, *, summaries: bool = False, missing_values: MissingWords = None) -> Snapshot:
+    def snapshot(self, *, summaries: bool = False, missing_values: MissingWords = None) -> AnySnapshot:
         """The model as it is now, and perhaps its `summaries`. Other `missing_values` apply to what it then reads."""
         with self._lock:
             store = self._current()
@@ -312,7 +335,11 @@ class Model(Results):
     def components(self) -> dict[str, Component]:
         """For each column whose levels are pooled: the `names`, `sd` and `correlation` of what varies with it."""
         with self._lock:
-            return components(self._current().design, self.posterior().require_determined())[0]
+            if isinstance(store := self._current(), KeyedStore):
+                return keyed_components(store.snapshot().require_determined().fit)
+            posterior = self.posterior().require_determined()
+            assert isinstance(posterior, Posterior)
+            return components(store.design, posterior)[0]
 
     def effects(self, column: str) -> LevelEffects:
         """Each level of a category, with its rows and effects. It has `to_pandas` and `to_arrow`."""
@@ -388,7 +415,8 @@ class Model(Results):
             state = {
                 "settings": self.settings.to_state(),
                 "columns": columns_to_state(self.columns),
-                "groups": store and store.to_state(),
+                "groups": store.to_state() if isinstance(store, GroupStore) else None,
+                "keyed": store.to_state() if isinstance(store, KeyedStore) else None,
                 "ledger": self.ledger.to_state(),
                 "arrays": self._of_arrays,
             }
@@ -400,43 +428,45 @@ class Model(Results):
         """With the rows that a server's journal holds beyond it."""
         with stored.interpreting() as state:
             settings, store = Settings.from_state(state["settings"]), None
-            if state["groups"] is not None:
-                store = GroupStore.from_state(state["groups"], Design(settings, columns_from_state(state["columns"])))
+            for name, form in ("groups", GroupStore), ("keyed", KeyedStore):
+                if state.get(name) is not None:
+                    store = form.from_state(state[name], Design(settings, columns_from_state(state["columns"])))
             model = cls._of(settings, store, Ledger.from_state(state["ledger"], stored.journal), state["arrays"])
         stored.replay(model.replay)
         return model
 
     def as_arrays(self) -> SequentialPosterior | None:
         """The engine itself, if this model was loaded from the checkpoint of a SequentialPosterior."""
-        return self._current().stacks[0].posterior if self._of_arrays else None
+        return self._grouped().stacks[0].posterior if self._of_arrays else None
 
     @classmethod
     def _of(
-        cls, settings: Settings, store: GroupStore | None, ledger: Ledger | None = None, of_arrays: bool = False
+        cls, settings: Settings, store: Store | None, ledger: Ledger | None = None, of_arrays: bool = False
     ) -> Model:
         model = cls.__new__(cls)
         model.__setstate__((settings, store, ledger or Ledger(), of_arrays))
         return model
 
-    def __getstate__(self) -> tuple[Settings, GroupStore | None, Ledger, bool]:
+    def __getstate__(self) -> tuple[Settings, Store | None, Ledger, bool]:
         with self._lock:
             return self.settings, self._store and self._store.copy(), self.ledger.copy(), self._of_arrays
 
-    def __setstate__(self, state: tuple[Settings, GroupStore | None, Ledger, bool]) -> None:
+    def __setstate__(self, state: tuple[Settings, Store | None, Ledger, bool]) -> None:
         self._lock, self._of_arrays = fork_safe_lock(), state[3]
         self._adopt(*state[:3])
 
-    def _adopt(self, settings: Settings, store: GroupStore | None, ledger: Ledger) -> None:
+    def _adopt(self, settings: Settings, store: Store | None, ledger: Ledger) -> None:
         self.settings = settings = settings if store is None else store.design.settings
         self._store, self.ledger = store, ledger
         # A column without a single value says nothing of its kind, so the design is open until a row counts.
         self._learned = store if store is not None and store.rows else None
         # What the quick route needs is gathered once, because an event has only microseconds.
-        self._stacks = [] if self._learned is None else self._learned.stacks
-        self._find_plain = {}.__getitem__ if self._learned is None else self._learned.find_plain
+        dense = self._learned if isinstance(self._learned, GroupStore) else None
+        self._stacks = [] if dense is None else dense.stacks
+        self._find_plain = {}.__getitem__ if dense is None else dense.find_plain
         self._by, self._weight, self._target = settings.by, settings.weight, settings.targets[0][0]
 
-    def _go_on_with(self, store: GroupStore) -> None:
+    def _go_on_with(self, store: Store) -> None:
         if store is not self._learned:
             finish(self._adopt, self.settings, store, self.ledger)
 
@@ -449,11 +479,11 @@ class Model(Results):
         design.settings.prior.require_fitting(store.features().layout)
         return store
 
-    def _store_for(self, rows: list[Row]) -> GroupStore:
+    def _store_for(self, rows: list[Row]) -> Store:
         """The store or, before any data, an empty one with the kinds that these rows imply."""
         return self._learned or (self._fresh(events.design_for(self.settings, rows)) if rows else self._current())
 
-    def _current(self) -> GroupStore:
+    def _current(self) -> Store:
         """The store or, before any data, an empty one with numbers for the features that are known."""
         if self._store is not None:
             return self._store

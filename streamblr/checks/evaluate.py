@@ -23,8 +23,8 @@ from streamblr.io.sources import Input
 from streamblr.ledger import fingerprint
 from streamblr.ledger.entries import Ledger
 from streamblr.linalg.arrays import Array
+from streamblr.results.keyed import AnySnapshot
 from streamblr.results.predictor import Predictor
-from streamblr.results.snapshot import Snapshot
 from streamblr.results.unseen import UnseenLevels
 
 MOST_LEVELS = 100_000
@@ -32,7 +32,7 @@ _MISSING = "(missing)"
 
 
 class Learner(Protocol):
-    def snapshot(self) -> Snapshot: ...
+    def snapshot(self) -> AnySnapshot: ...
 
     def absorb(self, design: Design, rows: NamedSummary, source: str) -> None: ...
 
@@ -103,7 +103,7 @@ def _scores(design: Design, parts: Iterable[_Totals], by: str | None) -> Scores:
     )
 
 
-def score(snapshot: Snapshot, scan: Scan, by: str | None) -> Scores:
+def score(snapshot: AnySnapshot, scan: Scan, by: str | None) -> Scores:
     """Of a model as it stands."""
     predictor, design = Predictor(snapshot), snapshot.design
     parts = scan.map(lambda chunk: _score(predictor, chunk, by), _wanted(design, by), predictor.chunk_rows)

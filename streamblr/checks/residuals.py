@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamblr.design.chunks import Chunk, encode
+from streamblr.design.chunks import Chunk
 from streamblr.inference.prediction import Prediction
 from streamblr.linalg.arrays import Array, Indices
 from streamblr.results.predictor import Predictor
@@ -25,7 +25,7 @@ class Residuals(NamedTuple):
 
 
 def residuals(predictor: Predictor, chunk: Chunk) -> Residuals:
-    encoded = encode(predictor.design, chunk)
+    encoded = predictor.encode(chunk, targets=True)
     block = encoded.block
     y = block.values[-len(predictor.design.targets) :].copy()
     (mean, se, se_mean, dof), unseen = predictor(encoded)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import reduce
+from itertools import takewhile
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -13,15 +14,18 @@ import pyarrow as pa
 from streamblr.design import buffers, kinds, values
 from streamblr.design.columns import Kind
 from streamblr.design.expressions import WALL, Factor
+from streamblr.design.key_labels import KeyColumn, Labels, crossed, of_texts
+from streamblr.design.keys import keys_of
 from streamblr.design.labels import by_value
 from streamblr.design.numeric import Chunk as Chunk
 from streamblr.design.numeric import blank_codes, numeric_of
 from streamblr.design.settings import stated_missing
-from streamblr.design.terms import Design, Level, Levels, Term
+from streamblr.design.terms import MOST_DENSE_LEVELS, Design, Level, Levels, Term
 from streamblr.errors import DataError
 from streamblr.linalg.arrays import LARGEST, UNUSABLE, Array, Indices, Mask, scratch, suspect, unusable
 from streamblr.linalg.gram import Indicators
 from streamblr.summaries.blocks import Block
+from streamblr.summaries.pairs import distinct
 
 
 @dataclass
@@ -35,6 +39,8 @@ class Encoded:
     kept: Indices | None  # the block's rows in the chunk, unless that is all of them
     skipped: int
     missing: dict[str, int]
+    # In the keyed form, each key's codes and labels. The block then has no indicators, and has the keys' slopes.
+    keyed: list[tuple[Indices, Labels]] | None = None
 
 
 class _Labelled(NamedTuple):
@@ -76,8 +82,9 @@ class _Inputs(dict[Any, Array]):
 
 
 class _Encoder:
-    def __init__(self, design: Design, chunk: Chunk, targets: bool, learning: bool) -> None:
+    def __init__(self, design: Design, chunk: Chunk, targets: bool, learning: bool, keyed: bool) -> None:
         self.design, self.chunk, self.learning = design, chunk, learning
+        self.keyed = keyed or (learning and bool(design.settings.bars))
         self.rows = chunk.table.num_rows
         self.numeric = numeric_of(design, targets)
         self.columns = self.numeric.columns
@@ -86,7 +93,8 @@ class _Encoder:
         self.missing: dict[str, Mask] = {}
         self.kept: Indices | None = None
         self.numbers: dict[Any, Array] = {}
-        self.labelled: dict[str, _Labelled] = {}
+        self.categories: dict[str, _Labelled | KeyColumn] = {}  # by factor, for the rows that are kept
+        self.labelled: dict[str, _Labelled | KeyColumn] = {}
 
     def _refuse(self, name: str, row: int, problem: str) -> NoReturn:
         where = self.chunk.locate(row if self.kept is None else int(self.kept[row]))
@@ -101,9 +109,11 @@ class _Encoder:
         for name in self.numeric.labelled:
             if self.learning and name in self.design.taken_for_text:
                 self._require_no_fraction(name)
-            codes, labels = self.labelled[name] = self._label(name, self.chunk.table.column(name))
-            if None in labels:
-                self.missing[name] = codes == labels.index(None)
+            found = self.labelled[name] = self._label(name, self.chunk.table.column(name))
+            if isinstance(found, KeyColumn):
+                self.missing |= {} if found.missing is None else {name: found.missing}
+            elif None in found.labels:
+                self.missing[name] = found.codes == found.labels.index(None)
         return buffer
 
     def _require_no_fraction(self, name: str) -> None:
@@ -122,25 +132,36 @@ class _Encoder:
             self._refuse(name, endless[0], f"is {value:g}, infinite or too large. Correct it or make it null.")
         self.missing[name] = self.missing[name] | bad if name in self.missing else bad
 
-    def _label(self, name: str, column: pa.ChunkedArray) -> _Labelled:
+    def _label(self, name: str, column: pa.ChunkedArray) -> _Labelled | KeyColumn:
+        """The chunk takes the keyed form as soon as a column has too many levels for the dense one."""
         mine = [any(factor.name == name for factor in term.categorical) for term in self.design.sparse]
-        in_term = any(mine)
+        in_term, missing = any(mine), None
+        if self.missing_values is not None and name in self.numeric.labelled:
+            missing = stated_missing(self.missing_values)
 
         def labels_of(codes: Indices) -> list[str | None]:
             # An ID column is refused before its values become Python strings. Half might be in skipped rows.
             if self.learning and len(codes) > 2 * self.design.settings.max_coefficients:
                 self.design.require_room([range(len(codes) * own) for own in mine], self.chunk.source)
             labels = coded.labels(codes)
-            if self.missing_values is None or name not in self.numeric.labelled:
+            if missing is None:
                 return labels
-            missing = stated_missing(self.missing_values)
             return [None if label is None or values.is_missing_level(label, missing) else label for label in labels]
 
         try:
+            if self.keyed:
+                return KeyColumn.of(column, missing)
             coded = values.Coded(column)
+            if in_term and self._outgrows(coded.codes, coded.size):
+                return KeyColumn.of(coded, missing)
             return compacted(coded.codes, coded.size, labels_of, _sorted if in_term else list, True)
         except values.Unfit as error:
             raise error.of(name, self.chunk.source) from None
+
+    def _outgrows(self, codes: Indices, size: int) -> bool:
+        """Whether these codes alone call for the keyed form. The margin allows for null and for skipped rows."""
+        most = 2 * MOST_DENSE_LEVELS
+        return self.learning and size > most and not self.design.dense_because and len(distinct(codes, size)[0]) > most
 
     def _computed(self, factors: tuple[Factor, ...]) -> Array:
         with np.errstate(all="ignore"):
@@ -152,29 +173,59 @@ class _Encoder:
             self._refuse(name, row, f"is {UNUSABLE} at {given}. Correct the row or change the formula.")
         return product
 
-    def _categories(self, factor: Factor) -> _Labelled:
+    def _categories(self, factor: Factor) -> _Labelled | KeyColumn:
+        if factor.name not in self.categories:
+            self.categories[factor.name] = self._kept_categories(factor)
+        return self.categories[factor.name]
+
+    def _kept_categories(self, factor: Factor) -> _Labelled | KeyColumn:
         if factor.column in self.labelled:
-            codes, labels = self.labelled[factor.column]
+            if isinstance(found := self.labelled[factor.column], KeyColumn):
+                return KeyColumn(found.codes if self.kept is None else found.codes[self.kept], found.labels)
             if self.kept is None:
-                return _Labelled(codes, labels)
+                return found
+            codes, labels = found
             return compacted(codes[self.kept], len(labels), lambda used: [labels[i] for i in used.tolist()], list, True)
         if factor.column and self.columns[factor.column].kind is not Kind.NUMBER:
             column = self.chunk.table.column(factor.column)
             return self._label(factor.name, column if self.kept is None else column.take(buffers.from_numpy(self.kept)))
         return self._label(factor.name, pa.chunked_array([buffers.from_numpy(self._computed((factor,)))]))
 
-    def _indicators(self, term: Term) -> tuple[Indicators, list[Level]]:
-        codes, labels = self._categories(term.categorical[0])
-        levels: list[Level] = [(label,) for label in labels]
-        for factor in term.categorical[1:]:
-            own, labels = self._categories(factor)
+    def _indicators(self, term: Term) -> tuple[Indicators, list[Level]] | None:
+        """None if the term is too large for them."""
+        codes, levels = None, list[Level]([()])
+        for factor in term.categorical:
+            if isinstance(found := self._categories(factor), KeyColumn):
+                return None
+            own, labels = found
+            if codes is None:
+                codes, levels = own, [(label,) for label in labels]
+                continue
+            if self._outgrows(codes := codes * len(labels) + own, len(levels) * len(labels)):
+                return None
 
             def cells(used: Indices, levels: list[Level] = levels, labels: list[str] = labels) -> list[Level]:
                 return [(*levels[cell // len(labels)], labels[cell % len(labels)]) for cell in used.tolist()]
 
-            codes, levels = compacted(codes * len(labels) + own, len(levels) * len(labels), cells)
+            codes, levels = compacted(codes, len(levels) * len(labels), cells)
+        assert codes is not None
         multiplier = self._computed(term.numeric).copy() if term.numeric else None
         return Indicators(codes, len(levels), multiplier), levels
+
+    def _key(self, factors: tuple[Factor, ...]) -> tuple[Indices, Labels]:
+        each = [self._categories(factor) for factor in factors]
+        return crossed(
+            [one.used() if isinstance(one, KeyColumn) else (one.codes, of_texts(one.labels)) for one in each]
+        )
+
+    def _keys(self, block: Block) -> list[tuple[Indices, Labels]]:
+        """The slopes that are no features go into the block, before the targets."""
+        design, keys = self.design, keys_of(self.design)
+        found = [self._key(keys.factors(i)) for i in range(len(keys.terms))]
+        if slopes := [self._computed(design.sparse[term].numeric) for term in keys.slopes]:
+            features, targets = np.split(block.values, [1 + design.dense_width])
+            block.values = np.vstack([features, *slopes, targets])
+        return found
 
     def encode(self) -> Encoded:
         design, settings = self.design, self.design.settings
@@ -208,24 +259,27 @@ class _Encoder:
         block.weights, block.times = (
             self.numbers[name].copy() if name in slots else None for name in (settings.weight, settings.time)
         )
-        levels = []
-        for term in design.sparse:
-            indicators, own = self._indicators(term)
-            block.sparse.append(indicators)
-            levels.append(own)
+        found = [] if self.keyed else list(takewhile(bool, map(self._indicators, design.sparse)))
+        sparse, levels = [one[0] for one in found if one], [one[1] for one in found if one]
+        if len(found) < len(design.sparse) or (self.learning and design.needs_keys(list(map(len, levels)))):
+            return Encoded(block, design.no_levels(), [""], None, self.kept, skipped, missing, self._keys(block))
+        block.sparse = sparse
         if levels:
             if self.learning:
                 design.require_room(levels, self.chunk.source)
             block.order = design.order(levels, width - design.dense_width)
         groups, keys = None, [""]
         if settings.by is not None:
-            groups, keys = self._categories(Factor(settings.by))
+            groups, keys = self._categories(Factor(settings.by))[:2]
         return Encoded(block, levels, keys, groups, self.kept, skipped, missing)
 
 
-def encode(design: Design, chunk: Chunk, *, targets: bool = True, learning: bool = False) -> Encoded:
+def encode(
+    design: Design, chunk: Chunk, *, targets: bool = True, learning: bool = False, keyed: bool = False
+) -> Encoded:
     """Rows with a missing value are left out and counted. Without `targets`, only the features are read.
 
-    For `learning`, the limit on coefficients holds, and the block may mark rows as dropped instead.
+    For `learning`, the limit on coefficients holds, the block may mark rows as dropped instead, and it is `keyed`
+    wherever it needs to be.
     """
-    return _Encoder(design, chunk, targets, learning).encode()
+    return _Encoder(design, chunk, targets, learning, keyed).encode()

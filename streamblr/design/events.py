@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from numbers import Real
@@ -202,7 +202,14 @@ def parse_all(design: Design, rows: list[Row], *, learning: bool, weight: Any = 
     return parsed
 
 
-def require_no_measurement(design: Design, term: int, new: Level, known: Collection[Level]) -> None:
+def require_few_new(count: int, most: int | None) -> None:
+    if most is not None and count > most:
+        raise DataError(
+            f"These rows add {count:,} new levels or groups, and `max_new_levels=` allows {most:,} at a time."
+        )
+
+
+def require_no_measurement(design: Design, term: int, new: Level, known: Iterable[Level]) -> None:
     """For a level that an event would add to `design.sparse[term]`, beside those that the model knows.
 
     Text such as '12' makes a category, and a later '1.5' shows that to have been the wrong guess.

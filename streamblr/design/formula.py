@@ -13,19 +13,31 @@ from streamblr.errors import UsageError
 # A factor's text and whether that is a plain column name.
 FactorText = tuple[str, bool]
 TermText = tuple[FactorText, ...]
+# lme4's (effects | key): the key's factors, and the effects that are correlated. The empty one is the intercept.
+Bar = tuple[TermText, tuple[TermText, ...]]
 # Terms in the order written, each under the set of its factors, since a:b and b:a are one term.
 _Terms = dict[frozenset[FactorText], TermText]
 
 LONGEST_FORMULA = 20_000
 _MOST_PRODUCTS = 200_000
 _DEEPEST = 50
+_MOST_CORRELATED = 20
 _EXAMPLE = "A formula looks like 'log(price) ~ area + city + city:area'."
 _INTERCEPT: TermText = ()
 
 _QUOTED = r"""`[^`]*`|'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
-_TOKEN = re.compile(r"\s*(?:(?P<code>[\w.]+\(|\{)|(?P<word>`[^`]+`|[\d.]+[eE][-+]\d+|[\w.]+)|\*\*|%in%|//|[<>=!]=|\S)")
+_TOKEN = re.compile(
+    r"\s*(?:(?P<code>[\w.]+\(|\{)|(?P<word>`[^`]+`|[\d.]+[eE][-+]\d+|[\w.]+)|\*\*|\|\||%in%|//|[<>=!]=|\S)"
+)
 _BRACKET = re.compile(rf"{_QUOTED}|(?P<opens>[({{])|(?P<closes>[)}}])")
 _NUMBER = re.compile(r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+
+
+class Formula(NamedTuple):
+    targets: tuple[FactorText, ...]
+    terms: tuple[TermText, ...]  # in the order written
+    intercept: bool
+    bars: tuple[Bar, ...]
 
 
 class _Token(NamedTuple):
@@ -37,6 +49,19 @@ class _Token(NamedTuple):
 
 def _unparsable(reason: str) -> UsageError:
     return UsageError(f"The formula does not parse: {reason}. {_EXAMPLE}")
+
+
+def _out_of_place(text: str, at_the_end: str = "a term is missing at its end") -> UsageError:
+    if text in ("|", "||"):
+        return _unparsable("a bar stands in brackets, as a term of its own that is added: y ~ x + (1 | user)")
+    return _unparsable(f"{text!r:.80} is out of place" if text else at_the_end)
+
+
+def _as_category(source: FactorText) -> FactorText:
+    """A key's factor has levels, whatever its type."""
+    if (factor := Factor(*source)).fixed:
+        raise UsageError(f"A bar pools its key's levels, so the key cannot be {source[0]!r:.80}.")
+    return (f"C(`{factor.column}`)" if factor.column else source[0] if factor.categorical else f"C({source[0]})"), False
 
 
 def _arithmetic(code: str) -> FactorText:
@@ -118,13 +143,14 @@ class _TermParser:
     def __init__(self, tokens: list[_Token]) -> None:
         self._ahead = [_Token(""), *reversed(tokens)]
         self._depth = self._products = 0
+        self.bars: list[Bar] = []
 
     def terms(self) -> list[TermText]:
         terms = _distinct([_INTERCEPT])
         if self._ahead[-1].text:
             self._sum(terms)
         if extra := self._ahead[-1].text:
-            raise _unparsable(f"{extra!r:.80} is out of place")
+            raise _out_of_place(extra)
         return list(terms.values())
 
     def _take(self, *texts: str) -> str | None:
@@ -137,6 +163,9 @@ class _TermParser:
                 adds ^= sign == "-"
             if self._take("0"):
                 adds, operand = not adds, _distinct([_INTERCEPT])
+            elif adds and not self._depth and self._bar_is_next():
+                self._bar()
+                operand = {}
             else:
                 operand = self._crossing()
             for key, term in operand.items():
@@ -146,6 +175,34 @@ class _TermParser:
                     terms.pop(key, None)
             if self._ahead[-1].text not in ("+", "-"):
                 return terms
+
+    def _bar_is_next(self) -> bool:
+        depth = 0
+        for text, _ in reversed(self._ahead):
+            depth += (text == "(") - (text == ")")
+            if depth <= 0 or (depth == 1 and text in ("|", "||")):
+                return depth == 1
+        return False
+
+    def _bar(self) -> None:
+        self._ahead.pop()
+        self._depth += 1
+        effects = sorted(self._sum(_distinct([_INTERCEPT])).values(), key=bool)
+        separator = self._expect("|", "||")
+        keys = self._crossing().values()
+        self._expect(")")
+        self._depth -= 1
+        if not effects or not keys or _INTERCEPT in keys:
+            raise _unparsable("a bar needs an effect on its left and a column on its right, as in (1 | user)")
+        if separator == "|" and len(effects) > _MOST_CORRELATED:
+            raise UsageError(f"A bar can correlate up to {_MOST_CORRELATED} effects. Use fewer, or write || for none.")
+        sets = [tuple(effects)] if separator == "|" else [(effect,) for effect in effects]
+        self.bars += [(tuple(map(_as_category, key)), correlated) for key in keys for correlated in sets]
+
+    def _expect(self, *texts: str) -> str:
+        if found := self._take(*texts):
+            return found
+        raise _out_of_place(self._ahead[-1].text, "a bracket is not closed")
 
     def _crossing(self) -> _Terms:
         left = self._interaction()
@@ -181,15 +238,13 @@ class _TermParser:
         if _NUMBER.fullmatch(text):
             raise UsageError(f"The formula cannot use {text:.80} as a term. Put arithmetic inside I(), as in I(2 * x).")
         if text != "(":
-            raise _unparsable(f"{text!r} is out of place" if text else "a term is missing at its end")
+            raise _out_of_place(text)
         self._depth += 1
         if self._depth > _DEEPEST:
             raise _unparsable(f"it nests more than {_DEEPEST} deep")
         terms = self._sum({})
         self._depth -= 1
-        if not self._take(")"):
-            extra = self._ahead[-1].text
-            raise _unparsable(f"{extra!r:.80} is out of place" if extra else "a bracket is not closed")
+        self._expect(")")
         return terms
 
     def _product(self, left: _Terms, right: _Terms) -> _Terms:
@@ -201,12 +256,14 @@ class _TermParser:
         return _distinct(a + b for a in left.values() for b in right.values())
 
 
-def parse(text: str) -> tuple[tuple[FactorText, ...], tuple[TermText, ...], bool]:
-    """The targets, the terms in the order written, and whether there is an intercept."""
+def parse(text: str) -> Formula:
     if not isinstance(text, str) or len(text) > LONGEST_FORMULA:
         raise UsageError(f"The formula must be text of at most {LONGEST_FORMULA:,} characters. {_EXAMPLE}")
     tokens, tilde = _tokens(text), _Token("~")
     if tokens.count(tilde) != 1 or (middle := tokens.index(tilde)) == 0:
         raise UsageError(f"The formula needs a target, one ~ and terms. {_EXAMPLE}")
-    targets, terms = _targets(tokens[:middle]), _TermParser(tokens[middle + 1 :]).terms()
-    return targets, tuple(term for term in terms if term != _INTERCEPT), _INTERCEPT in terms
+    targets, parser = _targets(tokens[:middle]), _TermParser(tokens[middle + 1 :])
+    terms = parser.terms()
+    return Formula(
+        targets, tuple(term for term in terms if term != _INTERCEPT), _INTERCEPT in terms, tuple(parser.bars)
+    )

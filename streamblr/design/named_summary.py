@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from streamblr.design.chunks import Chunk, encode
+from streamblr.design.keyed_rows import KeyedRows, Parts, appended, require_room
 from streamblr.design.labels import Apart, kept_apart
 from streamblr.design.terms import Design, Levels, united
 from streamblr.errors import DataError
@@ -20,6 +21,8 @@ from streamblr.summaries.summary import FADED, Summary
 
 # The summaries of groups that share their levels may take this many bytes.
 MOST_BYTES = 2 << 30
+# Part of a source shows a column to be an ID only with so many levels, in this share of the rows.
+_SURELY_AN_ID = 100_000, 0.999
 
 
 def require_groups(design: Design, count: int) -> None:
@@ -37,6 +40,11 @@ def require_memory(design: Design, groups: int, levels: Levels) -> None:
             f"{groups:,} groups of {width:,} coefficients exceed the limit of {MOST_BYTES >> 30} GiB of "
             f"summaries. Use fewer levels, or split the groups over several checkpoints."
         )
+
+
+def needs_keys(design: Design, levels: Levels, more: Levels) -> bool:
+    """Whether rows with both sets of levels take the keyed form."""
+    return design.needs_keys([len({*a, *b}) for a, b in zip(levels, more, strict=True)]) if levels else False
 
 
 def extended(design: Design, summary: Summary, own: Levels, levels: Levels) -> Summary:
@@ -85,12 +93,13 @@ _NONE_SKIPPED = Skipped()
 class NamedSummary:
     """`summary` has the shape (groups, views), over the levels of all groups. A model without groups has the key ''.
 
-    Keys and levels are as the source spelled them.
+    Keys and levels are as the source spelled them. Rows that need the keyed form are all in `parts` instead.
     """
 
     def __init__(self, keys: list[str], levels: Levels, summary: Summary, skipped: Skipped = _NONE_SKIPPED) -> None:
         self.keys, self.levels, self.skipped = keys, levels, skipped
         self._stack = summary  # may have room for more groups
+        self.parts: Parts = ()
 
     @classmethod
     def empty(cls, design: Design, skipped: Skipped = _NONE_SKIPPED) -> NamedSummary:
@@ -106,6 +115,8 @@ class NamedSummary:
                 total = part
             else:
                 total.absorb(design, part, source)
+        if total and total.parts:
+            total.parts = total.as_keyed(design)  # while this is still a worker's job
         return total or cls.empty(design)
 
     @classmethod
@@ -114,6 +125,10 @@ class NamedSummary:
         skipped = Skipped(rows.skipped, Counter(rows.missing)) if rows.skipped else _NONE_SKIPPED
         if not rows.keys:
             return cls.empty(design, skipped)
+        if rows.keyed is not None:
+            keyed = cls.empty(design, skipped)
+            keyed._add_part(design, KeyedRows.of(design, rows.block, rows.keyed), chunk.source)
+            return keyed
         require_groups(design, len(rows.keys))
         require_memory(design, len(rows.keys), rows.levels)
         summary = summarise(rows.block, design.settings.forgetting, rows.groups, len(rows.keys))
@@ -121,12 +136,15 @@ class NamedSummary:
 
     def to_state(self) -> dict[str, Any]:
         summary, skipped = self.summary.to_state(), self.skipped.to_state()
-        return {"keys": list(self.keys), "levels": self.levels, "summary": summary, "skipped": skipped}
+        parts = [part.to_state() for part in self.parts]
+        return {"keys": list(self.keys), "levels": self.levels, "summary": summary, "skipped": skipped, "parts": parts}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> NamedSummary:
         summary, skipped = Summary.from_state(state["summary"]), Skipped.from_state(state["skipped"])
-        return cls(state["keys"], levels_from_state(state["levels"]), summary, skipped)
+        rows = cls(state["keys"], levels_from_state(state["levels"]), summary, skipped)
+        rows.parts = tuple(map(KeyedRows.from_state, state.get("parts", ())))
+        return rows
 
     @property
     def summary(self) -> Summary:
@@ -134,7 +152,7 @@ class NamedSummary:
 
     @property
     def rows(self) -> int:
-        return int(self._stack.rows[:, FADED].sum())
+        return int(self._stack.rows[:, FADED].sum()) + sum(part.summary.rows for part in self.parts)
 
     @cached_property
     def _places(self) -> dict[str, int]:
@@ -142,6 +160,8 @@ class NamedSummary:
 
     def kept_apart(self, design: Design) -> Apart:
         """The numbers that these rows spell in more than one way."""
+        if self.parts:
+            return self.as_keyed(design)[0].kept_apart(design)
         found = [] if design.settings.by is None else [kept_apart(design.settings.by, self.keys)]
         for term, levels in zip(design.sparse, self.levels, strict=True):
             for i, factor in enumerate(term.categorical):
@@ -150,7 +170,10 @@ class NamedSummary:
 
     def absorb(self, design: Design, later: NamedSummary, source: str) -> None:
         """Add the rows that follow, taking over `later`'s memory. Past a limit, nothing changes."""
-        if later.keys and not self.keys:
+        if self.parts or later.parts or (self.keys and needs_keys(design, self.levels, later.levels)):
+            for part in later.as_keyed(design):
+                self._add_part(design, part, source)
+        elif later.keys and not self.keys:
             self.keys, self.levels, self._stack = list(later.keys), later.levels, later.summary
         elif later.keys:
             levels = united(self.levels, later.levels)
@@ -167,6 +190,18 @@ class NamedSummary:
                 at = np.fromiter(map(self._places.__getitem__, later.keys), np.intp, len(later.keys))
                 self._stack[at] = design.settings.forgetting.joined(self._stack[at], theirs)
         self.skipped += later.skipped
+
+    def as_keyed(self, design: Design) -> Parts:
+        """The rows in one part, or in none if there are none."""
+        if len(self.parts) > 1:
+            self.parts = (KeyedRows.merged(design, self.parts),)
+        return (KeyedRows.of_dense(design, self.summary[0], self.levels),) if self.keys else self.parts
+
+    def _add_part(self, design: Design, later: KeyedRows, source: str) -> None:
+        parts = appended(design, self.as_keyed(design) if self.keys else self.parts, later)
+        require_room(design, parts, source, *_SURELY_AN_ID)
+        self.parts, self.keys, self.levels = parts, [], design.no_levels()
+        self._stack = NamedSummary.empty(design).summary
 
     def _add_groups(self, keys: list[str]) -> None:
         if (count := len(self.keys) + len(keys)) > len(self._stack):

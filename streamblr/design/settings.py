@@ -10,15 +10,17 @@ from numbers import Real
 from typing import Any
 
 from streamblr.design.columns import folded
-from streamblr.design.formula import FactorText, TermText, parse
+from streamblr.design.expressions import Factor
+from streamblr.design.formula import Bar, FactorText, TermText, parse
 from streamblr.design.missing import MissingValues
 from streamblr.errors import UsageError
 from streamblr.inference.priors import Prior
 from streamblr.summaries.forgetting import Forgetting, HalfLife
 
 MAX_COEFFICIENTS = 4_096
+MAX_LEVELS = 20_000_000
 MAX_GROUPS = 100_000
-_LIMITS = ("max_coefficients", "max_groups")
+_LIMITS = ("max_coefficients", "max_levels", "max_groups")
 # What a later run may change without starting over.
 _CHANGEABLE = (*_LIMITS, "missing_values")
 _PRIOR = tuple(field.name for field in fields(Prior))
@@ -31,6 +33,11 @@ MissingWords = str | float | Iterable[str | float] | None
 def as_tuples(value: Any) -> Any:
     """JSON has only lists."""
     return tuple(map(as_tuples, value)) if isinstance(value, list) else value
+
+
+def _bar_text(bar: Bar) -> str:
+    effects = sorted(":".join(text for text, _ in effect) or "1" for effect in bar[1])
+    return f"({' + '.join(effects)} | {':'.join(Factor(*factor).name for factor in bar[0])})"
 
 
 def flag(option: str) -> str:
@@ -82,6 +89,9 @@ class Settings:
     max_coefficients: int
     max_groups: int
     missing_values: tuple[str, ...] | None = None
+    bars: tuple[Bar, ...] = ()
+    max_levels: int = MAX_LEVELS
+    every_other: bool = False  # whether the features are whatever other columns the first data had
 
     @classmethod
     def of(
@@ -97,15 +107,17 @@ class Settings:
         intercept: bool = True,
         half_life: HalfLife = None,
         max_coefficients: int = MAX_COEFFICIENTS,
+        max_levels: int = MAX_LEVELS,
         max_groups: int = MAX_GROUPS,
         missing_values: MissingWords = None,
         **prior: Any,
     ) -> Settings:
         terms: tuple[TermText, ...] | None
+        bars: tuple[Bar, ...] = ()
         if formula is not None:
             if target is not None or features is not None:
                 raise UsageError("`formula=` names the target and the features, so drop `target=` and `features=`.")
-            targets, terms, implied = parse(formula)
+            targets, terms, implied, bars = parse(formula)
             intercept = intercept and implied
         elif not (targets := tuple((name, True) for name in _names("target", target))):
             raise UsageError("A new model needs `target=` or `formula=`.")
@@ -128,7 +140,9 @@ class Settings:
             forgetting=forgetting,
             prior=Prior(**prior),
             max_coefficients=max_coefficients,
+            max_levels=max_levels,
             max_groups=max_groups,
+            bars=bars,
             missing_values=missing_words(missing_values),
         )
 
@@ -147,11 +161,20 @@ class Settings:
         for limit in _LIMITS:
             if not isinstance(value := getattr(self, limit), int) or value < 1:
                 raise UsageError(f"{flag(limit)} must be a positive integer, not {value!r}.")
-        if self.terms == () and not self.intercept:
+        if self.terms == () and not self.intercept and not self.bars:
             raise UsageError("The model has no coefficient. Name a feature or keep the intercept.")
+        if self.bars and self.by is not None:
+            raise UsageError("`by=` cannot be combined with a bar such as (1 | key). Write that key as a bar too.")
+        keys = [Factor(*factor).name for key, _ in self.bars for factor in key]
         for target in self.targets:
-            if any(target in term for term in self.terms or ()) or target[0] in (self.by, *self.categorical):
+            if any(target in term for term, _ in self.all_terms) or target[0] in (self.by, *self.categorical, *keys):
                 raise UsageError(f"{target[0]!r} is the target, so it cannot be a feature, a category or `by=`.")
+
+    @property
+    def all_terms(self) -> list[tuple[TermText, int | None]]:
+        """The plain terms and then one for each effect in a bar, each with its bar's number."""
+        in_bars = [(key + effect, number) for number, (key, effects) in enumerate(self.bars) for effect in effects]
+        return [*((term, None) for term in self.terms or ()), *in_bars]
 
     @property
     def target_names(self) -> list[str]:
@@ -163,7 +186,7 @@ class Settings:
         roles = [name for name in (*self.target_names, self.weight, self.by) if name is not None]
         loose = {folded(name) for name in roles if name not in available}
         features = [name for name in available if name not in roles and folded(name) not in loose]
-        return replace(self, terms=tuple(((name, True),) for name in dict.fromkeys(features)))
+        return replace(self, terms=tuple(((name, True),) for name in dict.fromkeys(features)), every_other=True)
 
     def options(self) -> dict[str, Any]:
         """The options as they stand, for comparing and for messages."""
@@ -179,8 +202,8 @@ class Settings:
         return options | {"categorical": list(self.categorical)} | {name: getattr(self.prior, name) for name in _PRIOR}
 
     def _means(self, formula: str, intercept: bool) -> bool:
-        targets, terms, implied = parse(formula)
-        return (targets, terms, implied and intercept) == (self.targets, self.terms, self.intercept)
+        targets, terms, implied, bars = parse(formula)
+        return (targets, terms, implied and intercept, bars) == (self.targets, self.terms, self.intercept, self.bars)
 
     def confirmed(self, given: Mapping[str, Any], where: str, categories: Iterable[str]) -> Settings:
         """These settings with any new limits or missing values, if no other option in `given` contradicts them."""
@@ -213,12 +236,14 @@ class Settings:
 
     def require_same_model(self, other: Settings) -> None:
         """For merging. The order of the terms and the limits may differ."""
-        for name in ("targets", "terms", "weight", "by", "time", "intercept", "forgetting", "prior"):
+        for name in ("targets", "terms", "bars", "weight", "by", "time", "intercept", "forgetting", "prior"):
             mine, theirs = getattr(self, name), getattr(other, name)
             if name == "terms":
                 if mine is None or theirs is None:
                     continue
                 mine, theirs = (sorted(":".join(text for text, _ in term) for term in side) for side in (mine, theirs))
+            elif name == "bars":
+                mine, theirs = (sorted(map(_bar_text, side)) for side in (mine, theirs))
             elif name == "targets":
                 mine, theirs = self.target_names, other.target_names
             if mine != theirs:

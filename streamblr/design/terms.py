@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass
 
 import numpy as np
 
 from streamblr.design.columns import Column, Kind, matches
 from streamblr.design.expressions import Factor
-from streamblr.design.labels import by_value
+from streamblr.design.labels import by_value, name_identity
 from streamblr.design.settings import Settings
 from streamblr.design.times import takes_naive_times
 from streamblr.errors import DataError, UsageError
@@ -23,6 +24,10 @@ Level = tuple[str, ...]
 # For each categorical term, its levels in order.
 Levels = list[list[Level]]
 Describe = Callable[[list[str]], dict[str, Column | None]]
+
+
+# A category with more levels than this takes the keyed form.
+MOST_DENSE_LEVELS = 1_000
 
 
 def in_order(levels: set[Level]) -> list[Level]:
@@ -44,6 +49,7 @@ class Term:
     numeric: tuple[Factor, ...]
     categorical: tuple[Factor, ...]
     width: int  # of a vector column, else 0
+    bar: int | None = None  # the number of the formula's bar that it is in
 
     @property
     def name(self) -> str:
@@ -77,7 +83,7 @@ class Term:
 def _columns(settings: Settings, describe: Describe) -> dict[str, Column]:
     """Each column's kind follows from its role where that settles it, and otherwise from the data."""
     targets = [Factor(*target) for target in settings.targets]
-    factors = [Factor(*factor) for term in settings.terms or () for factor in term]
+    factors = [Factor(*factor) for term, _ in settings.all_terms for factor in term]
     computed = [factor for factor in factors if factor.column is None] + targets
     numeric = {name for factor in computed for name in factor.inputs} | {settings.weight, settings.time}
     clocks = {name for factor in computed for name in factor.clocks}
@@ -97,7 +103,7 @@ def _columns(settings: Settings, describe: Describe) -> dict[str, Column]:
             column = Column(Kind.TIME)
         elif column is None or (name in numeric and column.kind is Kind.CATEGORY):
             column = Column(Kind.TIME if name == settings.time else Kind.NUMBER)
-        if column.width and (name in numeric or any(len(t) > 1 and (name, True) in t for t in settings.terms or ())):
+        if column.width and (name in numeric or any(len(t) > 1 and (name, True) in t for t, _ in settings.all_terms)):
             raise DataError(f"Column {name!r} holds vectors, which can only be plain features.")
         columns[name] = column
     return columns
@@ -107,13 +113,21 @@ class Design:
     def __init__(self, settings: Settings, columns: dict[str, Column]) -> None:
         self.settings, self.columns = settings, columns
         self.targets = [Factor(*target) for target in settings.targets]
-        self.terms = [self._term(tuple(Factor(*factor) for factor in term)) for term in settings.terms or ()]
+        self.terms = [self._term(tuple(Factor(*factor) for factor in term), bar) for term, bar in settings.all_terms]
         self.dense = [term for term in self.terms if not term.categorical]
         self.sparse = [term for term in self.terms if term.categorical]
         self.dense_width = sum(term.width or 1 for term in self.dense)
         self.require_room(self.no_levels(), "The model")
         if twice := {term.name for term in self.sparse if term.fixed} & {t.name for t in self.sparse if not t.fixed}:
             raise UsageError(f"The formula has {min(twice)!r} both pooled and in fixed(). Write it one way throughout.")
+        for term in (term for term in self.sparse if term.bar is not None):
+            if sum((other.key, other.effect) == (term.key, term.effect) for other in self.sparse) > 1:
+                raise UsageError(
+                    f"The formula has the term {term.name!r} twice. A bar brings its own intercept unless it starts "
+                    f"with 0, as in (1 | key) + (0 + x | key)."
+                )
+        if settings.bars:
+            self.require_keyable()
 
     def __reduce__(self) -> tuple[object, ...]:
         return Design, (self.settings, self.columns)
@@ -125,7 +139,7 @@ class Design:
             settings = settings.with_every_other(available)
         return cls(settings, _columns(settings, describe))
 
-    def _term(self, factors: tuple[Factor, ...]) -> Term:
+    def _term(self, factors: tuple[Factor, ...], bar: int | None) -> Term:
         def is_categorical(factor: Factor) -> bool:
             if factor.categorical or factor.column is None:
                 return factor.categorical
@@ -134,7 +148,14 @@ class Design:
 
         categorical = tuple(filter(is_categorical, factors))
         numeric = tuple(factor for factor in factors if factor not in categorical)
-        return Term(factors, numeric, categorical, self.columns[factors[0].column].width if factors[0].column else 0)
+        if bar is not None and len(categorical) > (size := len(self.settings.bars[bar][0])):
+            key, name = ":".join(factor.name for factor in factors[:size]), categorical[-1].name
+            raise UsageError(
+                f"Only numbers can stand before a bar, and {name!r} is a category. For its effects to vary by "
+                f"{key!r}, write (1 | {key}) + (1 | {key}:{name})."
+            )
+        width = self.columns[factors[0].column].width if factors[0].column else 0
+        return Term(factors, numeric, categorical, width, bar)
 
     @cached_property
     def inputs(self) -> dict[str, Column]:
@@ -181,15 +202,54 @@ class Design:
     def features(self, levels: Levels) -> int:
         return self.dense_width + sum(map(len, levels))
 
-    def require_room(self, levels: Sequence[Sequence[object]], source: str) -> None:
-        limit, counts = self.settings.max_coefficients, [len(each) for each in levels]
-        if self.settings.intercept + self.dense_width + sum(counts) <= limit:
+    @cached_property
+    def dense_because(self) -> str | None:
+        """The setting, if any, that the keyed form cannot hold."""
+        settings = self.settings
+        if settings.by is not None or settings.prior.ard:
+            return "`by=`" if settings.by is not None else "`ard=True`"
+        starts = tuple(name_identity(f"{term.name.split(':')[0]}=") for term in self.sparse)
+        named = any(name_identity(name).startswith(starts) for name in settings.prior.names())
+        return "a prior that names single levels" if named else None
+
+    def require_keyable(self) -> None:
+        if self.dense_because:
+            raise UsageError(
+                f"A model with a bar, or with a category of over {MOST_DENSE_LEVELS:,} levels, cannot have "
+                f"{self.dense_because}. Choose another prior."
+            )
+
+    def needs_keys(self, counts: Sequence[int]) -> bool:
+        """Whether rows take the keyed form, given the number of levels of each categorical term."""
+        too_many = self.settings.intercept + self.dense_width + sum(counts) > self.settings.max_coefficients
+        is_large = too_many or max(counts, default=0) > MOST_DENSE_LEVELS
+        return bool(self.settings.bars) or (is_large and bool(counts) and not self.dense_because)
+
+    def require_room(self, levels: Sequence[Sized], source: str) -> None:
+        """The largest key has a limit of its own, unless the model has to be dense."""
+        settings, sizes, counts = self.settings, Counter[str](), Counter[str]()
+        for term, own in zip(self.sparse, levels, strict=True):
+            sizes[term.key], counts[term.key] = sizes[term.key] + len(own), max(counts[term.key], len(own))
+        keys, beside = [key for key, _ in sizes.most_common()], ""
+        if keys and not self.dense_because:
+            if counts[largest := keys.pop(0)] > settings.max_levels:
+                raise DataError(
+                    f"{source} exceeds the limit of {settings.max_levels:,} levels: {largest!r} has "
+                    f"{counts[largest]:,} or more. If it is an ID, leave it out; otherwise raise `max_levels=`."
+                )
+            beside = f" beside its largest key, {largest!r}"
+        if settings.intercept + self.dense_width + sum(sizes[key] for key in keys) <= settings.max_coefficients:
             return
         cause = f"it has {self.dense_width:,} numeric features. Use fewer"
-        if counts and max(counts) > self.dense_width:
-            name = self.sparse[counts.index(max(counts))].name
-            cause = f"{name!r} has {max(counts):,} levels or more. If it is an ID, leave it out with `features=`"
-        raise DataError(f"{source} exceeds the limit of {limit:,} coefficients: {cause}, or raise `max_coefficients=`.")
+        if keys and sizes[keys[0]] > self.dense_width:
+            why = (
+                f"no key can be large with {self.dense_because}" if self.dense_because else "only one key can be large"
+            )
+            cause = f"{keys[0]!r} has {counts[keys[0]]:,} levels or more, and {why}. Leave it out with `features=`"
+        raise DataError(
+            f"{source} exceeds the limit of {settings.max_coefficients:,} coefficients{beside}: {cause}, "
+            f"or raise `max_coefficients=`."
+        )
 
     def spans(self, levels: Levels) -> list[range]:
         """Each term's features."""

@@ -144,16 +144,18 @@ class Coded:
             column = pa.chunked_array([chunk.storage for chunk in column.chunks])
         if (found := column_of_type(column.type)) and found.width:
             raise Unfit("holds lists, which cannot be levels. Leave it out of `categorical=` and `by=`.")
-        if not types.is_dictionary(column.type):
+        self.is_distinct = not types.is_dictionary(column.type)  # a file's own dictionary may repeat a value
+        if self.is_distinct:
             column = column.cast(_hashable(column.type)).dictionary_encode()
         chunks = [chunk for chunk in column.chunks if len(chunk)]
-        self._values, places = chunks[0].dictionary, None
-        if any(not chunk.dictionary.equals(self._values) for chunk in chunks[1:]):
+        self.values, places = chunks[0].dictionary, None
+        if any(not chunk.dictionary.equals(self.values) for chunk in chunks[1:]):
             every = pa.concat_arrays([chunk.dictionary for chunk in chunks])
             # Arrow encodes a null among views as empty text.
             united = (every.cast(pa.large_binary()) if every.type in _TEXT else every).dictionary_encode("encode")
-            self._values, places = united.dictionary, buffers.view(united, np.int32).astype(np.intp)
-        self.size = len(self._values) + 1
+            self.is_distinct = True
+            self.values, places = united.dictionary, buffers.view(united, np.int32).astype(np.intp)
+        self.size = len(self.values) + 1
         self.codes: Indices = np.empty(len(column), np.intp)
         start = 0
         for chunk in chunks:
@@ -168,7 +170,7 @@ class Coded:
     def labels(self, codes: Indices) -> list[str | None]:
         """The labels for some ascending codes."""
         present = codes[codes < self.size - 1]
-        values = self._values
+        values = self.values
         if len(present) < len(values):
             values = (values.cast(pa.large_binary()) if values.type in _TEXT else values).take(
                 buffers.from_numpy(present)

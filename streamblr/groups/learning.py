@@ -4,47 +4,23 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from streamblr.design.events import Event, require_no_measurement
-from streamblr.design.labels import FromValue, identity, is_value, kept_apart
+from streamblr.design.events import Event, require_few_new, require_no_measurement
 from streamblr.design.named_summary import require_groups, require_memory, trimmed
+from streamblr.design.spellings import BY, respelled
 from streamblr.design.terms import Level
-from streamblr.errors import DataError
 from streamblr.groups.stack import Stack
 from streamblr.groups.store import GroupStore, Place
 from streamblr.runtime.interrupts import finish
 
 
-def _spelled_values(store: GroupStore, event: Event) -> Iterator[tuple[str, str, bool]]:
-    """Each number or time that an event gives as text: its factor, that text, and whether it is new to the store."""
-
-    def is_spelled(text: str) -> bool:
-        return not isinstance(text, FromValue) and is_value(text)
-
+def _is_new(store: GroupStore, event: Event, term: int, factor: int) -> bool:
     key = store.key(event.key)
-    if is_spelled(event.key):
-        yield store.design.settings.by or "", event.key, key not in store.places
-    for term, (level, _) in enumerate(event.levels):
-        for i, (factor, text) in enumerate(zip(store.design.sparse[term].categorical, level, strict=True)):
-            if is_spelled(text):
-                yield factor.name, text, not store.find(key)[0].features.has_label(term, i, text)
-
-
-def _respelled(store: GroupStore, events: Sequence[Event]) -> tuple[GroupStore, dict[tuple[str, str], str]]:
-    """The store with whatever the events keep apart, and its new entries of `from_events`.
-
-    One call is a source, and so are all events together for the levels that they brought in.
-    """
-    texts, brought = defaultdict(set), {}
-    for event in events:
-        for factor, text, is_new in _spelled_values(store, event):
-            texts[factor].add(text)
-            if (number := (factor, identity(text))) in store.from_events:
-                texts[factor].add(store.from_events[number])
-            elif is_new:
-                brought[number] = text
-    return store.keeping_apart(frozenset().union(*(kept_apart(*pair) for pair in texts.items()))), brought
+    if term == BY:
+        return key not in store.places
+    return not store.find(key)[0].features.has_label(term, factor, event.levels[term][0][factor])
 
 
 def _require_room(store: GroupStore, keys: list[str], events: Sequence[Event], max_new: int | None) -> bool:
@@ -57,10 +33,7 @@ def _require_room(store: GroupStore, keys: list[str], events: Sequence[Event], m
             if features.code(term, level) < 0:
                 added[key].add((term, features.identify(term, level)))
     new_keys = {key for key in keys if key not in store.places}
-    if max_new is not None and (new := len(new_keys) + len(set().union(*added.values()))) > max_new:
-        raise DataError(
-            f"These rows add {new:,} new levels or groups, and `max_new_levels=` allows {max_new:,} at a time."
-        )
+    require_few_new(len(new_keys) + len(set().union(*added.values())), max_new)
     for key, more in added.items():
         known = enumerate(store.find(key)[0].features.spelled)
         design.require_room([[*own, *(new for t, new in more if t == term)] for term, own in known], "The update")
@@ -147,7 +120,8 @@ def learn(store: GroupStore, events: Sequence[Event], max_new: int | None) -> Gr
     `max_new` limits the levels and groups that they may add.
     """
     events = [event for event in events if event.weight > 0]
-    store, brought = _respelled(store, events)
+    apart, brought = respelled(store.design, events, store.from_events, partial(_is_new, store))
+    store = store.keeping_apart(apart)
     keys = [store.key(event.key) for event in events]
     if not _require_room(store, keys, events, max_new) and len(events) == 1:
         _learn_one(store, keys[0], events[0])  # a single update cannot be split

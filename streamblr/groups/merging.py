@@ -10,7 +10,7 @@ from streamblr.errors import UsageError
 from streamblr.groups.store import GroupStore
 
 
-def _require_same_columns(mine: Design, theirs: Design) -> None:
+def require_same_columns(mine: Design, theirs: Design) -> None:
     for name, column in mine.columns.items():
         other = theirs.columns[name]
         if name in mine.clocks and column.zone != other.zone:
@@ -35,8 +35,6 @@ def _reordered(rows: NamedSummary, theirs: Design, mine: Design) -> NamedSummary
 
 
 def merged(mine: GroupStore, theirs: GroupStore) -> GroupStore:
-    if theirs.rows:
-        _require_same_columns(mine.design, theirs.design)
     store, theirs = mine.copy().keeping_apart(theirs.apart), theirs.keeping_apart(mine.apart)
     for rows in theirs.named_summaries():
         store.absorb(_reordered(rows, theirs.design, mine.design), "The merged model")

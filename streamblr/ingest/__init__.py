@@ -120,6 +120,7 @@ def fit(
     time: str | None = None,
     missing_values: MissingWords = None,
     max_coefficients: int | None = None,
+    max_levels: int | None = None,
     max_groups: int | None = None,
     encoding: str | None = None,
     delimiter: str | None = None,

@@ -59,9 +59,9 @@ class Recorder:
         )
         self._model, self._ledger, self._counts = checkpointer.model, checkpointer.model.ledger, checkpointer.counts
 
-    def _add(self, summary: NamedSummary, source: str) -> None:
+    def _add(self, summary: NamedSummary, source: str, replacing: NamedSummary | None = None) -> None:
         rows, skipped = summary.rows, summary.skipped.rows
-        self._model.absorb(self._reader.design, summary, source)
+        self._model.absorb(self._reader.design, summary, source, replacing)
         self._counts.read += 1
         self._counts.rows += rows
         self._counts.skipped += skipped
@@ -186,9 +186,8 @@ class Recorder:
         self._close(file, digest, finish)
         entry = _entry(file, digest, result, finish)
         rows, skipped = before.rows + entry.rows, before.skipped + entry.skipped
-        self._add(result.progress.summary, file.path)
+        self._add(result.progress.summary, file.path, stale)
         if stale:
-            self._model.retract(stale)
             rows, skipped = rows - stale.rows, skipped - stale.skipped.rows
             self._counts.rows -= stale.rows
         earlier = _with_version(before, before.digest) if before.rows and digest != before.digest else before.earlier

@@ -5,7 +5,7 @@ from os.path import commonprefix, dirname
 
 from streamblr.io.tail import Tail
 from streamblr.ledger.entries import Entry, Ledger
-from streamblr.results.snapshot import Snapshot
+from streamblr.results.keyed import AnySnapshot
 
 _MOST_FILES = 50
 
@@ -23,7 +23,7 @@ def _listing(sets: dict[str, list[Entry]]) -> dict[str, object]:
     return {"rows": rows, "cut_to": _MOST_FILES if is_cut else None}
 
 
-def provenance(ledger: Ledger, snapshot: Snapshot) -> dict[str, object]:
+def provenance(ledger: Ledger, snapshot: AnySnapshot) -> dict[str, object]:
     """What templates/provenance.html shows."""
     entries = sorted(ledger.entries, key=lambda entry: entry.path)
     # The page is for sharing, so paths start at the last folder that they have in common.

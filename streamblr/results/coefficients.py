@@ -13,13 +13,15 @@ import pyarrow as pa
 
 from streamblr.design import buffers
 from streamblr.design.labels import by_value, printable
-from streamblr.design.terms import Design
+from streamblr.design.terms import Design, Term
+from streamblr.inference.mixed.posterior import MixedPosterior
+from streamblr.inference.posterior import Posterior
 from streamblr.inference.prediction import quantile
 from streamblr.results.columns import in_order_of_groups
-from streamblr.results.components import components, term_cells
+from streamblr.results.components import Component, components, keyed_components, term_cells
 from streamblr.results.facts import facts
 from streamblr.results.formatting import aligned, html_table, jsonable, number
-from streamblr.results.snapshot import Fit, Snapshot
+from streamblr.results.keyed import AnySnapshot, KeyedSnapshot
 from streamblr.runtime.lazy import cached_property
 
 # An abridged category with more levels than the first number shows the second at each end.
@@ -32,7 +34,7 @@ _Row = tuple[Any, ...]
 class Coefficients:
     """What `Model.summary` returns. It prints as a table, and pandas, Polars and DuckDB take it as one."""
 
-    snapshot: Snapshot
+    snapshot: AnySnapshot
     level: float
 
     @property
@@ -62,8 +64,10 @@ class Coefficients:
     def to_pandas(self) -> Any:
         return self.to_arrow().to_pandas()
 
-    def _record(self, fit: Fit, group: int) -> dict[str, Any]:
-        posterior, members, single = fit.posterior, fit.members(group), len(self.design.targets) == 1
+    def _record(
+        self, posterior: Posterior | MixedPosterior, members: slice, pooled: dict[str, Component]
+    ) -> dict[str, Any]:
+        single = len(self.design.targets) == 1
         shown, determined = np.flatnonzero(posterior.shown[members.start]), posterior.determined[members].all()
 
         def read(name: str) -> Any:
@@ -74,19 +78,33 @@ class Coefficients:
             values = values[(slice(None), *np.ix_(*[shown] * (values.ndim - 1)))]
             return jsonable(values[0] if single else values if name == "cov" else values.T)
 
-        names = [posterior.penalty.layout.names[i] for i in shown]
+        names = [posterior.names[i] for i in shown]
         record = {"rows": int(posterior.rows[members.start]), "names": names}
-        record |= {name: read(name) for name in ("mean", "se", "cov", "noise_sd", "log_evidence", "strengths")}
-        return record | {"dof": jsonable(np.asarray(posterior.penalty.reported_dof(posterior.dof[members])))}
+        has_cov = isinstance(posterior, Posterior) or len(shown) <= self.design.settings.max_coefficients
+        for name in "mean", "se", *(["cov"] if has_cov else []), "noise_sd", "log_evidence", "strengths":
+            record[name] = read(name)
+        dof = (
+            posterior.penalty.reported_dof(posterior.dof[members])
+            if isinstance(posterior, Posterior)
+            else posterior.reported_dof
+        )
+        return record | {
+            "dof": jsonable(np.asarray(dof)),
+            "components": {key: one.to_dict() for key, one in pooled.items()},
+        }
 
-    def to_dict(self) -> dict[str, Any]:
-        """What `streamblr show --json` prints. Infinite and undefined numbers are None."""
-        snapshot, settings = self.snapshot, self.design.settings
-        records = {
-            key: self._record(fit, group) | {"components": {column: one.to_dict() for column, one in pooled.items()}}
+    def _records(self) -> dict[str, dict[str, Any]]:
+        if isinstance(snapshot := self.snapshot, KeyedSnapshot):
+            return {"": self._record(snapshot.fit.posterior, slice(0, None), keyed_components(snapshot.fit))}
+        return {
+            key: self._record(fit.posterior, fit.members(group), pooled)
             for fit in snapshot.fits
             for group, (key, pooled) in enumerate(zip(fit.keys, components(self.design, fit.posterior), strict=True))
         }
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `streamblr show --json` prints. Infinite and undefined numbers are None."""
+        snapshot, settings, records = self.snapshot, self.design.settings, self._records()
         common = {
             "target": settings.target_names[0] if len(settings.targets) == 1 else settings.target_names,
             "rows": snapshot.rows,
@@ -106,8 +124,8 @@ class Coefficients:
         """What is assumed of each term, under a header."""
         return term_cells(self.snapshot)
 
-    def _rows(self) -> Iterator[_Row]:
-        for batch in self.to_arrow().to_batches(1024):
+    def _rows(self, table: pa.Table | None = None) -> Iterator[_Row]:
+        for batch in (self.to_arrow() if table is None else table).to_batches(1024):
             yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
 
     def _cells(self, rows: Iterable[_Row]) -> list[list[str]]:
@@ -122,23 +140,37 @@ class Coefficients:
         hidden = 0 if most is None else self._flat.num_rows - most
         return f"... and {hidden:,} more coefficients" if hidden > 0 else ""
 
-    def _abridged(self, see_all: Callable[[str], str]) -> Iterator[tuple[_Row | str, int]]:
-        """The rows, with a note in place of the middle of each long category, and how many each stands for."""
-        name, mean = len(self._labels), len(self._labels) + 1
+    def _runs(self) -> Iterator[tuple[Term | None, int]]:
+        """The rows in order, as runs of one categorical term or of none, and each run's length."""
+        if isinstance(snapshot := self.snapshot, KeyedSnapshot):
+            sizes = {term.name: span.stop - span.start for term, _, _, span in snapshot.fit.spans()}
+            for _ in self.design.targets:
+                yield None, int(self.design.settings.intercept)
+                for term in self.design.terms:
+                    yield (term, sizes[term.name]) if term.categorical else (None, term.width or 1)
+            return
+        name = len(self._labels)
         terms = {
             fit.features.layout.names[1 + start + i]: term
-            for fit in self.snapshot.fits
+            for fit in snapshot.fits
             for term, start, levels in zip(self.design.sparse, fit.features.starts, fit.features.levels, strict=True)
             for i in range(len(levels))
         }
-        for (_, term), run in groupby(self._rows(), lambda row: (row[:name], terms.get(row[name]))):
-            if len(rows := list(run)) <= _LONGEST_CATEGORY or term is None:
-                yield from ((row, 1) for row in rows)
+        for (_, own), run in groupby(self._rows(), lambda row: (row[:name], terms.get(row[name]))):
+            yield own, len(list(run))
+
+    def _abridged(self, see_all: Callable[[str], str]) -> Iterator[tuple[_Row | str, int]]:
+        """The rows, with a note in place of the middle of each long category, and how many each stands for."""
+        table, start = self.to_arrow(), 0
+        for term, length in self._runs():
+            run, start = table.slice(start, length), start + length
+            if length <= _LONGEST_CATEGORY or term is None:
+                yield from ((row, 1) for row in self._rows(run))
                 continue
-            rows.sort(key=lambda row: -(row[mean] or 0.0))
-            hidden = len(rows) - 2 * _EXTREMES
+            order = np.argsort(-np.nan_to_num(buffers.floats(buffers.whole(run["mean"]))), kind="stable")
+            rows = list(self._rows(run.take(buffers.from_numpy(np.append(order[:_EXTREMES], order[-_EXTREMES:])))))
             yield from ((row, 1) for row in rows[:_EXTREMES])
-            yield printable(f"... {hidden:,} levels in between: {see_all(term.key)}"), hidden
+            yield printable(f"... {length - len(rows):,} levels in between: {see_all(term.key)}"), length - len(rows)
             yield from ((row, 1) for row in rows[-_EXTREMES:])
 
     def text(self, most: int | None = None, see_all: Callable[[str], str] | None = None) -> str:

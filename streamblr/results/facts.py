@@ -4,7 +4,10 @@ import numpy as np
 
 from streamblr.design.columns import Kind
 from streamblr.design.terms import Design
+from streamblr.inference.mixed.posterior import MixedPosterior
+from streamblr.inference.posterior import Posterior
 from streamblr.results.formatting import number
+from streamblr.results.keyed import AnySnapshot, KeyedSnapshot
 from streamblr.results.snapshot import Snapshot
 
 Fact = tuple[str, str]
@@ -17,7 +20,7 @@ def _formula(design: Design) -> str:
     return settings.formula or f"{' + '.join(settings.target_names)} ~ {right}"
 
 
-def _rows(snapshot: Snapshot) -> str:
+def _rows(snapshot: AnySnapshot) -> str:
     if not (skipped := snapshot.skipped).rows:
         return f"{snapshot.rows:,} used"
     counts = sorted(skipped.by_column.items(), key=lambda item: (-item[1], item[0]))
@@ -51,21 +54,23 @@ def _groups(snapshot: Snapshot) -> list[Fact]:
     return [("Groups", text)]
 
 
-def _fit(snapshot: Snapshot) -> list[Fact]:
-    posterior = snapshot.fits[0].posterior
+def _fit(posterior: Posterior | MixedPosterior) -> list[Fact]:
     dof = ", ".join(dict.fromkeys(f"{round(value, 1):,.12g}" for value in posterior.dof))
     shape = "Gaussian" if posterior.gaussian else f"Student-t with {dof} degrees of freedom"
     found = [("Noise SD", f"{', '.join(map(number, posterior.noise_sd))} ({shape})")]
     if np.isinf(posterior.noise_sd).all():
-        cause = "too few rows" if np.isnan(posterior.tuning.constant).any() else "the target has not varied"
+        cause = "too few rows" if np.isnan(posterior.constants).any() else "the target has not varied"
         found = [("Noise SD", f"unknown ({cause})")]
     if np.isfinite(posterior.log_evidence).all():
         found.append(("Log evidence", ", ".join(f"{value:,.3f}" for value in posterior.log_evidence)))
     return found
 
 
-def facts(snapshot: Snapshot) -> list[Fact]:
+def facts(snapshot: AnySnapshot) -> list[Fact]:
     """Each a label and its text."""
     design = snapshot.design
-    outcome = _fit(snapshot) if design.settings.by is None else _groups(snapshot)
+    if isinstance(snapshot, KeyedSnapshot):
+        outcome = _fit(snapshot.fit.posterior)
+    else:
+        outcome = _fit(snapshot.fits[0].posterior) if design.settings.by is None else _groups(snapshot)
     return [("Model", _formula(design)), ("Rows", _rows(snapshot)), *_settings(design), *outcome]

@@ -10,12 +10,13 @@ import pyarrow as pa
 
 from streamblr.design import buffers
 from streamblr.design.columns import listing, matches
-from streamblr.design.terms import Design
+from streamblr.design.terms import Design, Term
 from streamblr.errors import UsageError
 from streamblr.linalg.arrays import Array
 from streamblr.results.columns import determined_values, in_order_of_groups
 from streamblr.results.formatting import aligned, html_table, number
-from streamblr.results.snapshot import Fit, Snapshot
+from streamblr.results.keyed import AnySnapshot, KeyedFit, KeyedSnapshot
+from streamblr.results.snapshot import Fit
 from streamblr.summaries.summary import LIFETIME
 
 
@@ -85,29 +86,54 @@ def _rows(fit: Fit, term: int) -> Array:
     return np.full((len(fit.keys), len(own)), np.nan)
 
 
+def _as_rows(weights: Array, *, weighted: bool) -> pa.Array:
+    return buffers.from_numpy(weights.round(6)) if weighted else buffers.from_numpy(weights.round()).cast(pa.int64())
+
+
 def _of_term(fit: Fit, term: int) -> pa.Table:
     features, posterior, settings = fit.features, fit.posterior, fit.features.design.settings
     start, levels = 1 + features.starts[term], features.levels[term]
     member, level = np.nonzero(posterior.shown[:, start : start + len(levels)])
     group, target = np.divmod(member, len(settings.targets))
-    rows = buffers.from_numpy(_rows(fit, term)[group, level].round(6 if settings.weight else 0))
     columns = {
         "group": buffers.strings(fit.keys, group),
         "target": buffers.strings(settings.target_names, target),
         "level": buffers.strings(list(map(":".join, levels)), level),
         "term": buffers.strings([features.design.sparse[term].effect], np.zeros_like(level)),
-        "rows": rows if settings.weight else rows.cast(pa.int64()),
+        "rows": _as_rows(_rows(fit, term)[group, level], weighted=bool(settings.weight)),
     }
     for name in "mean", "se":
         columns[name] = buffers.from_numpy(determined_values(posterior, name)[member, start + level])
     return pa.Table.from_arrays(list(columns.values()), list(columns))
 
 
-def level_effects(snapshot: Snapshot, column: str) -> LevelEffects:
+def _of_keyed_term(fit: KeyedFit, term: Term, key: int, span: slice) -> pa.Table:
+    posterior, directory, settings = fit.posterior, fit.directories[key], fit.keys.design.settings
+    target = np.repeat(np.arange(len(settings.targets)), len(directory))
+    totals = np.tile(posterior.summary.keys[key].totals[LIFETIME, directory.order], len(settings.targets))
+    if all(other.numeric and other.bar is None for other in fit.keys.design.sparse if other.key == term.key):
+        totals[:] = np.nan  # rows that were once in the dense form have not kept them
+    columns = {
+        "group": pa.nulls(len(target)),
+        "target": buffers.strings(settings.target_names, target),
+        "level": pa.concat_arrays([directory.level_names().cast(pa.string())] * len(settings.targets)),
+        "term": buffers.strings([term.effect], np.zeros_like(target)),
+        "rows": _as_rows(totals, weighted=bool(settings.weight)),
+    }
+    columns |= {name: buffers.from_numpy(getattr(posterior, name)[:, span].ravel()) for name in ("mean", "se")}
+    return pa.Table.from_arrays(list(columns.values()), list(columns))
+
+
+def level_effects(snapshot: AnySnapshot, column: str) -> LevelEffects:
     """The snapshot must have its summaries."""
     if not snapshot.rows:
         raise UsageError("The model has no rows yet, so it has no levels. Fit it first.")
     settings, terms = snapshot.design.settings, _terms_of(snapshot.design, column)
-    table = pa.concat_tables(_of_term(fit, term) for fit in snapshot.fits for term in terms)
+    if isinstance(snapshot, KeyedSnapshot):
+        fit, name = snapshot.fit, snapshot.design.sparse[terms[0]].key
+        parts = [_of_keyed_term(fit, term, key, span) for term, key, _, span in fit.spans() if term.key == name]
+    else:
+        parts = [_of_term(fit, term) for fit in snapshot.fits for term in terms]
+    table = pa.concat_tables(parts)
     table = table.drop_columns("group") if settings.by is None else in_order_of_groups(table)
     return LevelEffects(table.drop_columns("target") if len(settings.targets) == 1 else table)

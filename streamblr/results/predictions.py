@@ -15,8 +15,8 @@ from streamblr.io import frames
 from streamblr.io.arrow import Batches
 from streamblr.io.scan import Scan
 from streamblr.linalg.arrays import Array
+from streamblr.results.keyed import AnySnapshot
 from streamblr.results.predictor import Predictor
-from streamblr.results.snapshot import Snapshot
 from streamblr.results.unseen import UnseenLevels
 
 log = logging.getLogger("streamblr")
@@ -24,7 +24,7 @@ log = logging.getLogger("streamblr")
 _RESULTS = ("prediction", "se", "lower", "upper")
 
 
-def predict_table(snapshot: Snapshot, table: Batches) -> Prediction:
+def predict_table(snapshot: AnySnapshot, table: Batches) -> Prediction:
     predictor, targets = Predictor(snapshot), len(snapshot.design.targets)
     units = table.units(predictor.design.inputs, predictor.chunk_rows)
     parts = [
@@ -39,7 +39,7 @@ def predict_table(snapshot: Snapshot, table: Batches) -> Prediction:
     return Prediction(*(results[:, 0] if targets == 1 else results.transpose(0, 2, 1)))
 
 
-def prediction_tables(snapshot: Snapshot, scan: Scan, level: float, keep: Sequence[str]) -> Iterator[pa.Table]:
+def prediction_tables(snapshot: AnySnapshot, scan: Scan, level: float, keep: Sequence[str]) -> Iterator[pa.Table]:
     """The `keep` columns and the results, a row for each input row. With no row, one empty table."""
     predictor, targets = Predictor(snapshot), snapshot.design.settings.target_names
     names = [result if len(targets) == 1 else f"{target}_{result}" for target in targets for result in _RESULTS]

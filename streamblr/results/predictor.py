@@ -10,6 +10,8 @@ from streamblr.design.chunks import Chunk, Encoded, encode
 from streamblr.design.terms import Levels
 from streamblr.linalg.arrays import Array, Indices, Mask
 from streamblr.linalg.gram import Indicators
+from streamblr.results.keyed import AnySnapshot, KeyedSnapshot
+from streamblr.results.keyed_predictor import predict_keyed
 from streamblr.results.snapshot import Fit, Snapshot
 from streamblr.results.unseen import UnseenLevels
 from streamblr.summaries.blocks import Block, members_of
@@ -76,13 +78,17 @@ def _predict(fit: Fit, block: Block, levels: Levels, groups: int | Indices) -> t
 class Predictor:
     """Gives moments of shape (4, targets, rows): the mean, se, se_mean and dof. They are NaN where there is none."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: AnySnapshot) -> None:
         self._snapshot, self.design = snapshot.require_determined(), snapshot.design
-        self.chunk_rows = min(self.design.chunk_rows, 64_000 if len(snapshot.fits) < 100 else 500_000)
+        many_fits = isinstance(snapshot, Snapshot) and len(snapshot.fits) >= 100
+        self.chunk_rows = min(self.design.chunk_rows, 500_000 if many_fits else 64_000)
+
+    def encode(self, chunk: Chunk, *, targets: bool) -> Encoded:
+        return encode(self.design, chunk, targets=targets, keyed=isinstance(self._snapshot, KeyedSnapshot))
 
     def of_chunk(self, chunk: Chunk) -> tuple[Array, UnseenLevels]:
         """For every row of a chunk, including those that lack a feature."""
-        rows = encode(self.design, chunk, targets=False)
+        rows = self.encode(chunk, targets=False)
         found, unseen = self(rows)
         if rows.kept is None:
             return found, unseen
@@ -94,19 +100,23 @@ class Predictor:
         """For the rows of a block, whose features are overwritten."""
         if not len(rows.block):
             return np.empty((4, len(self.design.targets), 0)), UnseenLevels()
+        if isinstance(self._snapshot, KeyedSnapshot):
+            return predict_keyed(self._snapshot.fit, rows)
         if rows.groups is None:
             moments, unseen = _predict(self._snapshot.fits[0], rows.block, rows.levels, 0)
             return moments, self._counted(rows, unseen)
         fit_of, group_of = np.array(list(map(self._snapshot.place, rows.keys))).T
-        moments, unseen = self._by_group(rows, rows.groups, fit_of, group_of)
+        moments, unseen = self._by_group(self._snapshot, rows, rows.groups, fit_of, group_of)
         found = self._counted(rows, unseen)
         if len(strangers := rows.groups[(fit_of < 0)[rows.groups]]):
             by = str(self.design.settings.by)
             found = UnseenLevels(Counter({by: len(strangers)}), {by: rows.keys[strangers[0]]}) + found
         return moments, found
 
-    def _by_group(self, rows: Encoded, groups: Indices, fit_of: Indices, group_of: Indices) -> tuple[Array, list[Mask]]:
-        block, fits = rows.block, [*self._snapshot.fits, self._snapshot.newcomer]
+    def _by_group(
+        self, snapshot: Snapshot, rows: Encoded, groups: Indices, fit_of: Indices, group_of: Indices
+    ) -> tuple[Array, list[Mask]]:
+        block, fits = rows.block, [*snapshot.fits, snapshot.newcomer]
         together = len(block) < _SMALL_GROUP_ROWS * len(rows.keys) and block.width <= _SMALL_GROUP_COLUMNS
         if together and (fit_of == fit_of[0]).all() and (fit := fits[fit_of[0]]):
             return _predict(fit, block, rows.levels, group_of[groups])

@@ -160,7 +160,7 @@ def test_terms_are_those_of_formulaic(before, terms, after):
         return
     expected = [tuple((f.expr, f.eval_method.value == "lookup") for f in term.factors) for term in oracle]
     intercept = (("1", False),)
-    assert parse(text)[1:] == (tuple(term for term in expected if term != intercept), intercept in expected)
+    assert parse(text)[1:3] == (tuple(term for term in expected if term != intercept), intercept in expected)
 
 
 @settings(max_examples=200, derandomize=True, deadline=None)

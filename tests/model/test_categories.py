@@ -224,9 +224,9 @@ def test_the_same_value_is_the_same_level_in_any_type():
 
 def test_an_id_column_is_refused_by_name_and_the_limit_can_be_raised():
     frame = houses(20_000).assign(order=lambda f: "A" + f.index.astype(str))
-    with pytest.raises(DataError, match=r"4,096 coefficients: 'order' has .* `max_coefficients="):
+    with pytest.raises(DataError, match=r"'order' has 20,000 different values .* `features=`"):
         fitted(frame, "price")
-    model = fitted(frame[:8], "price", ["order"], max_coefficients=10)
+    model = fitted(frame[:8], "price", ["order"], max_levels=10)
     before = model.summary().to_dict()
     with pytest.raises(DataError, match="'order'"):
         model.update_table(frame[8:12])

@@ -1,0 +1,44 @@
+"""Which spellings of one number the events keep apart.
+
+One call is a source, and so are all events together for the levels that they brought in.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+from streamblr.design.events import Event
+from streamblr.design.labels import Apart, FromValue, identity, is_value, kept_apart
+from streamblr.design.terms import Design
+
+# For each factor and identity that an event brought in as text, that text.
+EventSpellings = dict[tuple[str, str], str]
+# Whether the model lacks an event's label for one factor of one categorical term, or of BY.
+IsNew = Callable[[Event, int, int], bool]
+BY = -1
+
+
+def _spelled_values(design: Design, event: Event) -> Iterator[tuple[str, str, int, int]]:
+    """Each number or time that an event gives as text: its factor's name, that text, its term and its factor."""
+    if design.settings.by is not None and not isinstance(event.key, FromValue) and is_value(event.key):
+        yield design.settings.by, event.key, BY, 0
+    for term, (level, _) in enumerate(event.levels):
+        for i, text in enumerate(level):
+            if not isinstance(text, FromValue) and is_value(text):
+                yield design.sparse[term].categorical[i].name, text, term, i
+
+
+def respelled(
+    design: Design, events: Sequence[Event], earlier: EventSpellings, is_new: IsNew
+) -> tuple[Apart, EventSpellings]:
+    """What the events keep apart, and the spellings that they add to the `earlier` ones."""
+    texts, brought = defaultdict(set), {}
+    for event in events:
+        for factor, text, *place in _spelled_values(design, event):
+            texts[factor].add(text)
+            if (number := (factor, identity(text))) in earlier:
+                texts[factor].add(earlier[number])
+            elif is_new(event, *place):
+                brought[number] = text
+    return frozenset().union(*(kept_apart(*pair) for pair in texts.items())), brought
