@@ -51,6 +51,7 @@ from streamblr.results.coefficients import Coefficients
 from streamblr.results.components import Component, components, keyed_components
 from streamblr.results.keyed import AnySnapshot
 from streamblr.results.level_effects import LevelEffects, level_effects
+from streamblr.results.population import population_components
 from streamblr.results.predictions import predict_table
 from streamblr.runtime.interrupts import finish
 from streamblr.runtime.lazy import needing_extra
@@ -71,9 +72,10 @@ class Model(Results):
 
     Name a `target` and `features` (by default every other column), or give a `formula`. Text columns are
     categorical, and `categorical` names others. `weight` names a column of precision weights, and `by` one
-    whose every value gets a model of its own. `half_life` is a number of rows, or a duration such as '7d' on
-    the column `time`. The prior arguments are those of `SequentialPosterior`, and also take dicts by column
-    or coefficient name; `prior` is a file of means and SDs. The first data fix each column's kind.
+    whose every value gets a model of its own, which under the automatic prior borrows from the others.
+    `half_life` is a number of rows, or a duration such as '7d' on the column `time`. The prior arguments are
+    those of `SequentialPosterior`, and also take dicts by column or coefficient name; `prior` is a file of
+    means and SDs. The first data fix each column's kind.
     """
 
     @names_unknown_arguments
@@ -337,6 +339,8 @@ class Model(Results):
         with self._lock:
             if isinstance(store := self._current(), KeyedStore):
                 return keyed_components(store.snapshot().require_determined().fit)
+            if population := store.stacks[0].posterior.population:
+                return population_components(store.stacks[0].features, population)
             posterior = self.posterior().require_determined()
             assert isinstance(posterior, Posterior)
             return components(store.design, posterior)[0]

@@ -19,6 +19,7 @@ from streamblr.inference import matrices
 from streamblr.inference.cells import DONE, FULL, REFUSED, UNPREPARED, WOKEN
 from streamblr.inference.layout import NUMERIC, Layout
 from streamblr.inference.penalty import Penalty, Unseen
+from streamblr.inference.population.population import Population
 from streamblr.inference.posterior import Posterior
 from streamblr.inference.prediction import Prediction
 from streamblr.inference.priors import Prior, Stated
@@ -60,6 +61,9 @@ class SequentialPosterior(Results):
     """
 
     n_groups: int
+    pools: bool
+    _rows_left: float
+    _newcomer: SequentialPosterior | None
     _read_together: Indices
 
     @names_unknown_arguments
@@ -97,6 +101,8 @@ class SequentialPosterior(Results):
             if self._read:
                 self._read.pop(group, None)
                 self._read.pop(_EVERY, None)
+            if self.pools:
+                self._count_row()
             plain = type(x) is _ARRAY and x.dtype is _FLOAT and x.ndim == 1 and time is None and type(group) is int
             if plain and self._simple and type(y) in _PLAIN and type(weight) in _PLAIN:
                 try:
@@ -113,9 +119,24 @@ class SequentialPosterior(Results):
             self._read.pop(_EVERY, None)
         if not (self._simple and type(y) in _PLAIN and type(weight) in _PLAIN):
             return False
+        if self.pools:
+            self._count_row()
         if row_learning.learn_checked_row(*self._buffers, group, x, y, weight, _NO_TIME) != DONE:
             self._update_with_care(x, y, weight, None, group)
         return True
+
+    def _count_row(self) -> None:
+        """Before a row that may be learned. Counting too many only makes `_keep_population` look sooner."""
+        if self._rows_left <= 0:
+            self._keep_population()
+        self._rows_left -= 1
+
+    def _keep_population(self) -> None:
+        """Learn the groups' population if it is due. Reading does so at the same rows as the next update would."""
+        if self._rows_left <= 0:
+            if (rows := self.n_rows) >= self._solver.due:
+                finish(self._adopt, self._store, self._solver.with_new_population(self._store))
+            self._rows_left = self._solver.due - rows
 
     def _update_with_care(self, x: Any, y: Any, weight: Any, time: Any, group: int) -> None:
         """Convert the row or name its fault, and do whatever the kernel asks for before it will take the row."""
@@ -135,7 +156,8 @@ class SequentialPosterior(Results):
             elif status == WOKEN:
                 undo = self.undoing([group])
                 try:
-                    self._solver.wake(self._store, group, x)
+                    if (woken := self._solver.wake(self._store, group, x)) is not self._solver:
+                        finish(self._adopt, self._store, woken)
                     learn()
                     return
                 except BaseException:
@@ -179,7 +201,10 @@ class SequentialPosterior(Results):
         def commit() -> None:
             self._read.clear()
             take_block()
-            self._solver.release(groups)
+            if self.pools:
+                self._adopt(self._store, self._solver.without_population())
+            else:
+                self._solver.release(groups)
 
         return partial(finish, commit)
 
@@ -253,8 +278,23 @@ class SequentialPosterior(Results):
         with self._lock:
             return (self._store.read(groups) if tied else self._store.stored(groups)).copy()
 
+    @property
+    def population(self) -> tuple[Population, ...]:
+        """What the groups of a `Model` with `by=` have in common: one for each target, or none."""
+        with self._lock:
+            self._keep_population()
+            return self._solver.population
+
+    def newcomer(self) -> SequentialPosterior | None:
+        """The population's own posterior, which answers for a group without rows."""
+        with self._lock:
+            if self.population and self._newcomer is None:
+                self._newcomer = self._of(self._empty_group(), self._solver.for_newcomer(), 1)
+            return self._newcomer
+
     def posterior(self, group: int = 0) -> Posterior:
         with self._lock:
+            self._keep_population()
             if group not in self._read:
                 self._read[group] = self._solver.posterior(self._store, self._group(group))
             return self._read[group]
@@ -262,6 +302,7 @@ class SequentialPosterior(Results):
     def posteriors(self, groups: Indices) -> Posterior:
         """For some ascending groups, as one stack."""
         with self._lock:
+            self._keep_population()
             if len(groups) == 1:
                 return self.posterior(int(groups[0]))
             if _EVERY not in self._read or not np.array_equal(groups, self._read_together):
@@ -280,6 +321,7 @@ class SequentialPosterior(Results):
             posterior = self.posterior(group).require_determined()
             return matrices.predict_matrix(posterior, x, [Unseen(*column) for column in unseen])
         with self._lock:
+            self._keep_population()
             if self._quick and x.ndim and not unseen and type(group) is int and 0 <= group < self.n_groups:
                 moments = row_prediction.predict_quickly(self._cells, self._scratch, group, x)
                 if moments[3] >= 0:
@@ -295,6 +337,8 @@ class SequentialPosterior(Results):
 
     def predict_plain(self, x: Array, group: int) -> Prediction:
         """`predict` with no lock and a trusted row `x`, for an owner that has its own lock."""
+        if self._rows_left <= 0:
+            self._keep_population()
         if self._quick and (moments := row_prediction.predict_quickly(self._cells, self._scratch, group, x))[3] >= 0:
             return _new(Prediction, moments)
         return self.predict(x, (), group)
@@ -330,12 +374,16 @@ class SequentialPosterior(Results):
         Rows go on under the present tuning, and so ask to `hold` it. New levels then cost O(d^2).
         """
         with self._lock:
+            if hold:
+                self._keep_population()
             store, solver = self._store, self._solver
-            for group in range(self.n_groups if hold else 0):
+            for group in range(self.n_groups if hold and not self.pools else 0):
                 solver.hold(store, group)
             places = _new_places(store.ties, ties[positions])
             only_levels = (layout.families == NUMERIC).sum() == (self.layout.families == NUMERIC).sum()
             features = places[: self.layout.features] if places is not None and only_levels else None
+            if self.pools and not hold:
+                features = None
             solver = solver.extended(Penalty.of(self.prior, layout), features, store)
             return self._of(store.extended(positions, ties), solver, self.n_groups)
 
@@ -355,18 +403,30 @@ class SequentialPosterior(Results):
 
     def clear(self, group: int) -> None:
         """Forget one group's rows."""
-        empty = SummaryStore.of(self.forgetting, Summary.empty(len(self._store.ties), 1, self.forgetting.views))
         with self._lock:
-            finish(self._put, np.array([group]), empty, Solver.of(self._solver.penalty, 1))
+            finish(self._put, np.array([group]), self._empty_group(), self._solver.blank(1))
+
+    def _empty_group(self) -> SummaryStore:
+        ties = self._store.ties
+        return SummaryStore.of(self.forgetting, Summary.empty(len(ties), 1, self.forgetting.views), ties)
 
     def undoing(self, groups: Sequence[int]) -> Callable[[], None]:
-        """A function that puts these groups back as they are now."""
+        """A function that puts these groups back as they are now, and the population too."""
         with self._lock:
-            chosen = np.array(groups, np.intp)
-            return partial(finish, self._put, chosen, self._store[chosen], self._solver[chosen])
+            self._keep_population()
+            chosen, whole = np.array(groups, np.intp), self._solver
+            store, solver = self._store[chosen], whole[chosen]
+
+        def undo() -> None:
+            if self._solver is not whole:
+                self._adopt(self._store, whole.padded(len(self._store)))
+            self._put(chosen, store, solver)
+
+        return partial(finish, undo)
 
     def _put(self, groups: Indices, store: SummaryStore, solver: Solver) -> None:
         self._read.clear()
+        self._rows_left = 0.0 if self.pools else math.inf
         self._store[groups], self._solver[groups] = store, solver
 
     # Copying and storing
@@ -425,6 +485,9 @@ class SequentialPosterior(Results):
         self._store, self._solver = store, solver
         self._read: dict[int, Posterior] = {}  # by group, until it changes
         self._read_together = np.empty(0, np.intp)
+        self.pools = solver.penalty.pools_groups
+        self._rows_left = 0.0 if self.pools else math.inf  # at most the rows until the population is due
+        self._newcomer = None
         # What the kernels take is gathered once, because an event has only microseconds.
         self._scratch = np.empty(len(store.ties))
         self._buffers = (*store.buffers(), *solver.buffers(), self._scratch)

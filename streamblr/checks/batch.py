@@ -77,16 +77,18 @@ class Batch:
         """Under the prior that `posterior` reports for one regression of its stack."""
         penalty, layout = posterior.penalty, posterior.penalty.layout
         p, target = 1 + layout.features, member % layout.targets
-        prior = _prior_rows(posterior, member)
-        rows = np.vstack([self.unshifted[:, :p], prior])
         # With an intercept, the first unknown is the line's height above the origin.
         data, origin = (self._r, self.origin) if layout.intercept else (self.unshifted, 0 * self.origin)
-        free = _free_directions(posterior, member)
+        prior, free = _prior_rows(posterior, member), _free_directions(posterior, member)
+        rows = np.vstack([self.unshifted[:, :p], prior])
         basis, offset = free.copy(), np.zeros(p)
         basis[0] -= origin[: p - 1] @ free[1:]
         offset[0] = origin[p - 1 + target]
-        a = np.vstack([data[:, :p] @ free, prior @ basis])
-        b = np.concatenate([data[:, p + target], prior @ (penalty.means[target] - offset)])
+        left, right = prior @ basis, prior @ (penalty.means[target] - offset)
+        if penalty.pooled:
+            made_up = penalty.made_up_rows(posterior.tuning, member, origin[[*range(p - 1), p - 1 + target]])
+            left, right = made_up[:, :p] @ free, made_up[:, p]
+        a, b = np.vstack([data[:, :p] @ free, left]), np.concatenate([data[:, p + target], right])
         r = _triangle(np.column_stack([a, b]))
         mean = offset + basis @ scipy.linalg.solve_triangular(r[:-1, :-1], r[:-1, -1])
         inverse = scipy.linalg.solve_triangular(r[:-1, :-1], np.eye(len(r) - 1))
@@ -108,6 +110,10 @@ class Batch:
 
 def _prior_rows(posterior: Posterior, member: int) -> Array:
     """A root of the prior's precision, relative to the noise."""
+    if posterior.penalty.pooled:
+        return posterior.penalty.made_up_rows(
+            posterior.tuning, member, np.zeros(1 + posterior.penalty.layout.features)
+        )[:, :-1]
     root, tuning = posterior.penalty.root, posterior.tuning.each(lambda values: values[member, None])
     rows = tuning.scales[0][:, None] * (np.diag(root) if root.ndim == 1 else root)
     if posterior.penalty.anchors:

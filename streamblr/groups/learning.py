@@ -20,7 +20,7 @@ def _is_new(store: GroupStore, event: Event, term: int, factor: int) -> bool:
     key = store.key(event.key)
     if term == BY:
         return key not in store.places
-    return not store.find(key)[0].features.has_label(term, factor, event.levels[term][0][factor])
+    return not store.features_of(key).has_label(term, factor, event.levels[term][0][factor])
 
 
 def _require_room(store: GroupStore, keys: list[str], events: Sequence[Event], max_new: int | None) -> bool:
@@ -28,43 +28,47 @@ def _require_room(store: GroupStore, keys: list[str], events: Sequence[Event], m
     design = store.design
     added: dict[str, set[tuple[int, Level]]] = defaultdict(set)
     for key, event in zip(keys, events, strict=True) if design.sparse else ():
-        features = store.find(key)[0].features
+        features = store.features_of(key)
         for term, (level, _) in enumerate(event.levels):
             if features.code(term, level) < 0:
-                added[key].add((term, features.identify(term, level)))
+                added["" if store.pools else key].add((term, features.identify(term, level)))
     new_keys = {key for key in keys if key not in store.places}
     require_few_new(len(new_keys) + len(set().union(*added.values())), max_new)
+    shared = store.stacks[0].features.spelled if store.pools else design.no_levels()
     for key, more in added.items():
-        known = enumerate(store.find(key)[0].features.spelled)
-        design.require_room([[*own, *(new for t, new in more if t == term)] for term, own in known], "The update")
-    if new_keys:
+        known = enumerate(store.features_of(key).spelled)
+        levels = [[*own, *(new for t, new in more if t == term)] for term, own in known]
+        design.require_room(levels, "The update")
+        shared = levels if store.pools else shared
+    if new_keys or added:
         require_groups(design, len(store.places) + len(new_keys))
-        require_memory(design, len(store.places) + len(new_keys), design.no_levels())
+        require_memory(design, len(store.places) + len(new_keys), shared)
     return bool(added or new_keys)
 
 
 def _undoing(store: GroupStore, keys: list[str], brought: Sequence[tuple[str, str]]) -> Callable[[], None]:
     """A function that takes back whatever events with these keys do to the store from now on."""
     count, places = len(store.stacks), {key: store.places.get(key) for key in keys}
-    groups = defaultdict(list)
+    groups: dict[int, list[int]] = defaultdict(list, {0: []} if store.pools else {})
     for place in filter(None, places.values()):
         groups[place.stack].append(place.group)
     stacks = {number: store.stacks[number] for number in groups}
     restorers = [stacks[number].posterior.undoing(own) for number, own in groups.items()]
 
     def undo() -> None:
-        for key, before in places.items():
-            if before is not None:
-                store.places[key] = before
-            elif (place := store.places.get(key)) is not None:
-                store.stacks[place.stack].posterior.clear(place.group)
-                store.spellings.pop(key, None)
-                del store.places[key]
-        del store.stacks[count:]
         for number, stack in stacks.items():
             store.stacks[number] = stack
         for restore in restorers:
             restore()
+        for key, before in places.items():
+            if before is not None:
+                store.places[key] = before
+            elif (place := store.places.get(key)) is not None:
+                if place.group < (posterior := store.stacks[place.stack].posterior).n_groups:
+                    posterior.clear(place.group)
+                store.spellings.pop(key, None)
+                del store.places[key]
+        del store.stacks[count:]
         for value in brought:
             store.from_events.pop(value, None)
 
@@ -72,9 +76,9 @@ def _undoing(store: GroupStore, keys: list[str], brought: Sequence[tuple[str, st
 
 
 def _add_group(store: GroupStore, key: str, text: str) -> None:
-    """Groups can share a stack for good only if they have no levels."""
+    """Groups can share a stack for good only if they have no levels, or are pooled."""
     spellings = store.respelled([text])
-    if store.design.sparse:
+    if store.design.sparse and not store.pools:
         store.stacks.append(Stack.empty(store.design, store.apart, 1))
         store.places[key] = Place(len(store.stacks) - 1, 0)
     else:
@@ -84,7 +88,7 @@ def _add_group(store: GroupStore, key: str, text: str) -> None:
 
 def _add_levels(store: GroupStore, key: str, event: Event) -> None:
     stack, group = store.find(key)
-    if stack.posterior.n_groups > 1:
+    if stack.posterior.n_groups > 1 and not store.pools:
         summary = stack.posterior.summary(slice(group, group + 1))
         store.give_own_stack(key, *trimmed(store.design, summary, stack.features.spelled))
         stack, group = store.find(key)
@@ -108,7 +112,7 @@ def _learn_one(store: GroupStore, key: str, event: Event) -> None:
 def require_no_measurements(store: GroupStore, events: Sequence[Event]) -> None:
     """A number with a fraction does not become a level of a column that was only guessed to be a category."""
     for event in events if store.design.taken_for_text else ():
-        features = store.find(store.key(event.key))[0].features
+        features = store.features_of(store.key(event.key))
         for term, (level, _) in enumerate(event.levels):
             if features.code(term, level) < 0:
                 require_no_measurement(store.design, term, level, features.levels[term])

@@ -22,6 +22,7 @@ class Stack:
     def __init__(self, features: Features, posterior: SequentialPosterior) -> None:
         self.features, self.posterior = features, posterior
         self._encoder: RowEncoder | None = None
+        self._newcomer: Stack | None = None
         self.plain: Callable[[Row], Array] = never_plain
 
     @classmethod
@@ -54,6 +55,14 @@ class Stack:
             self._encoder = RowEncoder(self.features)
             self.plain = self._encoder.plain
         return self._encoder
+
+    def newcomer(self) -> Stack | None:
+        """The population of these groups, if they have one, as a stack of one group without rows."""
+        if (posterior := self.posterior.newcomer()) is None:
+            return None
+        if self._newcomer is None or self._newcomer.posterior is not posterior:
+            self._newcomer = Stack(self.features, posterior)
+        return self._newcomer
 
     def with_levels(self, levels: Levels, *, hold: bool) -> Stack:
         """A copy that has these levels too, or this stack if it has them all. See `SequentialPosterior.extended`."""

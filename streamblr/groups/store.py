@@ -2,7 +2,7 @@
 
 Every group is a place in a `Stack`. Tables put their groups in the first, where thousands update at once over the
 levels of them all. An event never widens other groups: if it brings a level that a shared stack lacks, its group
-moves to a stack of its own.
+moves to a stack of its own. Pooled groups share their levels' effects, so they all stay in the first.
 
 Each method changes the store wholly or not at all, even if it is interrupted.
 """
@@ -10,6 +10,7 @@ Each method changes the store wholly or not at all, even if it is interrupted.
 from __future__ import annotations
 
 import copy
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -30,6 +31,8 @@ from streamblr.runtime.blas import serial_blas
 from streamblr.runtime.interrupts import finish
 from streamblr.runtime.lazy import cached_property
 from streamblr.summaries.summary import FADED, Summary
+
+log = logging.getLogger("streamblr")
 
 
 class Place(NamedTuple):
@@ -77,7 +80,7 @@ class GroupStore:
         store.places = dict(zip(map(store.key, state["keys"]), places, strict=True))
         store.skipped = Skipped.from_state(state["skipped"]) if "skipped" in state else Skipped()
         store.from_events = {(factor, shared): text for factor, shared, text in state.get("from_events", ())}
-        return store
+        return store._gathered()
 
     def _with_stacks(self, stacks: list[Stack], **changes: Any) -> GroupStore:
         copies: dict[str, Any] = {name: dict(getattr(self, name)) for name in ("places", "spellings", "from_events")}
@@ -88,7 +91,38 @@ class GroupStore:
 
     def under(self, design: Design, *, retune: bool) -> GroupStore:
         """The same rows under other limits or, to `retune`, another prior."""
-        return self._with_stacks([stack.under(design, retune=retune) for stack in self.stacks], design=design)
+        stacks = [stack.under(design, retune=retune) for stack in self.stacks]
+        return self._with_stacks(stacks, design=design)._gathered()
+
+    @property
+    def pools(self) -> bool:
+        return self.stacks[0].posterior.pools
+
+    def _gathered(self, *, anew: bool = False) -> GroupStore:
+        """This store or, if its groups are to be pooled and lie in several stacks, a copy with them all in one.
+
+        Where one stack would pass a limit they stay as they are, and each stack is pooled by itself.
+        """
+        if not self.pools or (len(self.stacks) == 1 and not anew):
+            return self
+        design, features = self.design, self.features()
+        try:
+            design.require_room(features.spelled, "The model")
+            require_memory(design, len(self.places), features.spelled)
+        except DataError:
+            log.warning("The groups have too many levels between them to be pooled as one population.")
+            return self
+        summary, places = (
+            Summary.empty(len(features.ties), len(self.places), design.settings.forgetting.views),
+            dict[str, Place](),
+        )
+        for stack, keys, groups in self._by_stack():
+            at = range(len(places), len(places) + len(keys))
+            own = stack.posterior.summary(groups)
+            summary[at.start : at.stop] = extended(design, own, stack.features.spelled, features.spelled)
+            places.update({key: Place(0, group) for key, group in zip(keys, at, strict=True)})
+        summary, levels = trimmed(design, summary, features.spelled)
+        return self._with_stacks([Stack.of(Features(design, levels, self.apart), summary)], places=places)
 
     # Keys and levels
 
@@ -132,7 +166,11 @@ class GroupStore:
     def find(self, key: str) -> tuple[Stack, int]:
         """The stack of a key and its group there. An unseen key gets the prior."""
         stack, group = self.places.get(key, (None, 0))
-        return self._newcomer if stack is None else self.stacks[stack], group
+        return self._prior if stack is None else self.stacks[stack], group
+
+    def features_of(self, key: str) -> Features:
+        """Those that a key has, or would start with."""
+        return (self.stacks[0] if self.pools and key not in self.places else self.find(key)[0]).features
 
     def find_plain(self, value: Any) -> tuple[Stack, int]:
         """`find` for a known key that is given as an integer, or as it has always been spelled. Else a KeyError."""
@@ -145,21 +183,32 @@ class GroupStore:
 
     def answering(self, text: str) -> tuple[Stack, int]:
         """`find`, for a prediction or a draw."""
-        if (key := self.key(text)) not in self.places and not self._prior_predicts:
+        if (key := self.key(text)) in self.places:
+            return self.find(key)
+        if (newcomer := self._newcomer()) is None:
+            cause, way_out = "this prior fits each key by itself", "use the automatic prior"
+            if self.pools:
+                cause, way_out = "the rows are too few or too alike to show what keys have in common", "add rows"
             raise UndeterminedError(
-                f"No row has had {self.design.settings.by} = {text!r}, and this prior learns its scale from the "
-                f"rows. To predict for new keys, state `prior_precision=` and `noise_precision=`."
+                f"No row has had {self.design.settings.by} = {text!r}, and {cause}. To predict for new keys, "
+                f"{way_out}, or state `prior_precision=` and `noise_precision=`."
             )
-        return self.find(key)
+        return newcomer, 0
+
+    def _newcomer(self) -> Stack | None:
+        """What answers for an unseen key: the population, or a prior that is stated in full."""
+        if self.pools:
+            return self.stacks[0].newcomer()
+        return self._prior if self.design.settings.by is not None and self._prior_predicts else None
 
     @cached_property
-    def _newcomer(self) -> Stack:
+    def _prior(self) -> Stack:
         return Stack.empty(self.design, self.apart, 1)
 
     @cached_property
     def _prior_predicts(self) -> bool:
         prior = self.design.settings.prior
-        return prior.absolute and not prior.tuned and not Penalty.of(prior, self._newcomer.features.layout).flat.any()
+        return prior.absolute and not prior.tuned and not Penalty.of(prior, self._prior.features.layout).flat.any()
 
     def _by_stack(self) -> Iterator[tuple[Stack, list[str], Indices]]:
         """Each stack that is in use, with its keys and their ascending groups."""
@@ -176,10 +225,9 @@ class GroupStore:
             summary = stack.posterior.summary(groups, tied=True) if summaries else None
             names = list(map(self.name, keys)) if self.spellings else keys
             fits.append(Fit(names, stack.features, stack.posterior.posteriors(groups), summary))
-        newcomer = None
-        if self.design.settings.by is not None and self._prior_predicts:
-            newcomer = Fit([], self._newcomer.features, self._newcomer.posterior.posterior())
-        return Snapshot(self.features(), fits, newcomer, self.rows, self.skipped)
+        answering = self._newcomer()
+        newcomer = None if answering is None else Fit([], answering.features, answering.posterior.posterior())
+        return Snapshot(self.features(), fits, newcomer, self.rows, self.skipped, self.stacks[0].posterior.population)
 
     def named_summaries(self) -> Iterator[NamedSummary]:
         """Copies of what has been learned, as tables would have brought it."""
@@ -267,4 +315,4 @@ class GroupStore:
                 stack.posterior.clear(group)
                 del store.places[key]
                 store.spellings.pop(key, None)
-        return store
+        return store._gathered(anew=True)

@@ -13,7 +13,7 @@ from streamblr.inference.priors import Prior
 from streamblr.linalg import triangles
 from streamblr.linalg.arrays import Array, Indices, Mask, times
 from streamblr.linalg.block_update import block_update, retriangulated
-from streamblr.linalg.cholesky import Cholesky
+from streamblr.linalg.cholesky import Cholesky, cell_count
 from streamblr.runtime.lazy import cached_property
 
 
@@ -28,17 +28,23 @@ class Tuning(NamedTuple):
     noise_cost: Array  # (b,): what they take from the number that divides the misfit to give the noise variance
     constant: Array  # (b,): the value of a target that has not varied, and otherwise NaN
     due: Array  # (b,): the count at which the automatic prior must be tuned again. NaN under a stated prior.
+    made_up: Array  # (b, cells): the whole prior as a `Cholesky`, if it comes from a population. Otherwise (b, 0).
+    made_up_dof: Array  # (b,): how many rows the misfit in that factor stands for
 
     @classmethod
     def stated(cls, noise_sd: Array, scales: Array, family_scales: Array) -> Tuning:
         """For a prior whose strengths were not learned, and so use no degrees of freedom."""
         zero, unset = np.zeros(noise_sd.shape), np.full(noise_sd.shape, np.nan)
-        return cls(noise_sd, scales, family_scales, np.zeros(family_scales.shape), zero, zero, unset, unset)
+        origins, made_up = np.zeros(family_scales.shape), np.zeros((*noise_sd.shape, 0))
+        return cls(noise_sd, scales, family_scales, origins, zero, zero, unset, unset, made_up, zero)
 
     @classmethod
-    def blank(cls, layout: Layout, *shape: int) -> Tuning:
+    def blank(cls, penalty: Penalty, *shape: int) -> Tuning:
+        layout = penalty.layout
         features, families = (1 + layout.features,), (1 + len(layout.categorical),)
-        return cls(*(np.zeros((*shape, *size)) for size in ((), features, families, families, (), (), (), ())))
+        made_up = (cell_count(1 + layout.features) if penalty.pooled else 0,)
+        sizes = (), features, families, families, (), (), (), (), made_up, ()
+        return cls(*(np.zeros((*shape, *size)) for size in sizes))
 
     def each(self, change: Callable[[Array], Array]) -> Tuning:
         return Tuning(*map(change, self))
@@ -64,15 +70,25 @@ class Penalty:
     root: Array  # a diagonal (1 + features,), or an upper triangle
     noise_sd: Array  # (targets,), NaN unless stated
     absent: Mask  # (b or 1, features): the levels that each regression of a stack has never had
+    pooled: bool = False  # whether each regression's prior comes from a population, as its tuning's `made_up`
 
     @classmethod
     def of(cls, prior: Prior, layout: Layout) -> Penalty:
         """The prior for these columns, before any tuning."""
         return cls(prior, layout, *prior.arrays(layout), np.zeros((1, layout.features), bool))
 
+    @property
+    def pools_groups(self) -> bool:
+        """Whether the groups share a population, once they have the rows for one."""
+        return self.layout.grouped and self.prior.automatic and not (self.prior.ard or self.layout.fixed)
+
+    def from_population(self) -> Penalty:
+        """No coefficient is flat then, and every group has every level."""
+        return replace(self, root=np.append(float(self.layout.intercept), self.root[1:]), pooled=True)
+
     def for_columns(self, used: Mask) -> Penalty:
         """For a stack of groups, given the (groups, features or more) columns that each has used."""
-        if not (self.layout.grouped and self.layout.categorical):
+        if self.pooled or not (self.layout.grouped and self.layout.categorical):
             return self
         absent = ~used[:, : self.layout.features] & (self.layout.families != NUMERIC)
         return replace(self, absent=np.repeat(absent, self.layout.targets, axis=0)) if absent.any() else self
@@ -152,7 +168,7 @@ class Penalty:
     @cached_property
     def diagonal(self) -> bool:
         """Whether the coefficients are independent under the prior."""
-        return self.root.ndim == 1 and not self.anchors
+        return self.root.ndim == 1 and not (self.anchors or self.pooled)
 
     def write_rows(self, tuning: Tuning, rows: Array) -> Array:
         """Fill in the zero `rows`, (b, features, features), with the tuned root for all but the intercept."""
@@ -171,6 +187,8 @@ class Penalty:
         The identifying rows take their size from `data`, and are left out without it.
         """
         count, size = tuning.scales.shape
+        if self.pooled:
+            return Cholesky(tuning.made_up, size)
         means = self.tiled(self.means, count)
         prior = Cholesky.zeros(size, count)
         prior.weight[...] = (self.pivots[0] * tuning.scales[:, 0]) ** 2 if self.layout.intercept else np.inf
@@ -187,6 +205,19 @@ class Penalty:
             rows = np.pad(self.identifying_rows(data), [(0, 0), (0, 0), (0, 1)])
             prior.triangle[...] = block_update(prior.triangle, rows)
         return prior
+
+    def made_up_rows(self, tuning: Tuning, member: int, origin: Array) -> Array:
+        """The prior that the other groups give one regression, as rows of [1, [X, y] - origin]."""
+        prior = self.factor(tuning, None)[member]
+        return prior.shifted(origin) if self.layout.intercept else np.pad(prior.triangle, [(0, 0), (1, 0)])
+
+    def made_up_with_levels(self, tuning: Tuning, positions: Indices) -> Array:
+        """A pooled tuning's `made_up`, which is over the features at `positions`, with a row for each other level."""
+        count, size = tuning.scales.shape
+        prior = Cholesky(tuning.made_up, 1 + len(positions)).extended(np.append(positions, size - 1), size)
+        rows = np.delete(self.write_rows(tuning, np.zeros((count, size - 1, size - 1))), positions, axis=1)
+        prior.triangle[...] = block_update(prior.triangle, np.pad(rows, [(0, 0), (0, 0), (0, 1)]))
+        return prior.cells
 
     def effect_of(self, unseen: Unseen, tuning: Tuning, member: Any) -> tuple[Array, Array]:
         """What a column without a coefficient adds to the line, from its prior alone: a mean, and an SD.

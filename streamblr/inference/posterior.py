@@ -36,6 +36,12 @@ def _triangular_product(matrix: Array, dense: Array) -> Array:
     return product
 
 
+def _log_integral(dof: Array, misfit: Array) -> Array:
+    """Of a Gaussian likelihood over log sigma^2."""
+    gamma = np.array([math.lgamma(half) if half > 0 else math.nan for half in (dof / 2).tolist()])
+    return np.asarray(gamma - dof / 2 * np.log(np.pi * misfit))
+
+
 def _nothing_to_draw_from(name: str) -> UndeterminedError:
     return UndeterminedError(f"No row has had {name!r}, and a flat prior gives nothing to draw from.")
 
@@ -218,9 +224,13 @@ class Posterior:
     def log_evidence(self) -> Array:
         """log p(y), with density 1 for a flat coefficient and, where it is integrated out, for log sigma^2."""
         penalty, dof = self.penalty, self.count - self.penalty.free
-        proper = penalty.pivots > 0
+        proper, pivots = penalty.pivots > 0, penalty.pivots * self.tuning.scales
+        if penalty.pooled:
+            prior = penalty.factor(self.tuning, None)
+            pivots = np.column_stack([np.sqrt(prior.weight), triangles.diagonal(prior.triangle)[:, :-1]])
+            made_up_misfit = prior.triangle[:, -1, -1] ** 2
         with np.errstate(all="ignore"):
-            value = np.log(penalty.pivots[proper] * self.tuning.scales[:, proper]).sum(axis=1)
+            value = np.log(pivots[:, proper]).sum(axis=1)
             value -= np.log(triangles.diagonal(self.factor.triangle)[:, :-1]).sum(axis=1)
             value += self.log_weight / 2
             if penalty.layout.intercept:
@@ -231,13 +241,18 @@ class Posterior:
                 variance = self.noise_sd**2
                 value -= (dof * np.log(2 * np.pi * variance) + self._misfit / variance) / 2
             else:
-                gamma = np.array([math.lgamma(half) if half > 0 else math.nan for half in dof / 2])
-                value += gamma - dof / 2 * np.log(np.pi * self._misfit)
+                value += _log_integral(dof + self.tuning.made_up_dof, self._misfit)
+                if penalty.pooled:
+                    value -= _log_integral(self.tuning.made_up_dof, made_up_misfit)
         return np.where(np.isnan(self.tuning.constant), value, np.nan)
 
     @property
     def strengths(self) -> Array:
         """(b, 1 + features): the diagonal of the prior precision, in units of the noise precision."""
+        if self.penalty.pooled:
+            prior = self.penalty.factor(self.tuning, None)
+            slopes = prior.squares(centred=not self.penalty.layout.intercept)[:, :-1]
+            return np.column_stack([prior.weight, slopes])
         root = self.penalty.root
         return np.asarray((root**2 if root.ndim == 1 else (root**2).sum(axis=0)) * self.tuning.scales**2)
 

@@ -108,7 +108,7 @@ def _prior_pull(factor: Array, prior: Array, diagonal: bool, u: Array, target: f
     for j in range(features - 1, -1, -1):
         row = triangle_row(factor, width, j)
         w[j] = (u[j + 1] - _dot(row[1:], w[j + 1 :])) / row[0]
-    pull, squares = np.zeros(width + 1), 0.0
+    pull, squares = np.zeros(width + 1), (target * prior[-1]) ** 2
     for j in range(features):
         values = triangle_row(prior, width, j)
         band = 1 if diagonal else len(values) - 1

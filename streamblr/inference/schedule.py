@@ -5,16 +5,29 @@ from __future__ import annotations
 import math
 
 from streamblr.inference.automatic.numeric import LEAST_SQUARES_FROM
+from streamblr.inference.population.population import Population
 from streamblr.inference.posterior import Posterior
 from streamblr.summaries.forgetting import Forgetting
 
 # Most features at which a tuning costs so little that it can follow every row.
 _NARROW = 32
+# However short the half-life, a population lasts so many rows once the stream is four times as long.
+_SHORTEST_POPULATION = 1_000
 
 
 def rows_after_new_column(features: int) -> int:
     """The rows that may pass before a new level or a newly varying column is tuned for."""
     return 1 if features <= _NARROW else features
+
+
+def rows_between_populations(population: Population | None, rows: float, features: int) -> float:
+    """A quarter of the rows, after forgetting. Learning a population reads every group, so it also lasts as many
+    rows as there are groups, if a quarter of all rows are so many. The cost for each row is then free of that number.
+    """
+    left = rows // 4
+    if population is not None:
+        left = min(left, max(round(population.count) // 4, population.groups, _SHORTEST_POPULATION))
+    return max(1.0, left, min(rows, rows_after_new_column(features)))
 
 
 def rows_between_tunings(posterior: Posterior, age: float, varied: int, forgetting: Forgetting) -> float:
@@ -23,7 +36,7 @@ def rows_between_tunings(posterior: Posterior, age: float, varied: int, forgetti
     So many numeric columns have `varied`. The upper bound limits how long the prior can lag behind the data.
     """
     prior, layout, rows = posterior.penalty.prior, posterior.penalty.layout, float(posterior.rows[0])
-    if not prior.tuned:
+    if posterior.penalty.pooled or not prior.tuned:
         return math.inf
     shortest = min(age, rows_after_new_column(layout.features))
     left = max(1.0, shortest, min(age // 8, max(2048, 64 * layout.features)))

@@ -5,13 +5,16 @@ factor, and each row updates it in O(d^2) beside the summary, until the prior is
 
 Once a row has gone into it, the factor and its tuning are `HELD`: they are state, and go into checkpoints. Until
 then they are a pure function of the summary, so building them early, as reading does, changes no later result.
+
+Groups that are pooled take their priors from a `population`. A solver has one population for all its life, until the
+groups together have the rows at which another is `due`.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -38,8 +41,10 @@ from streamblr.inference.cells import (
 )
 from streamblr.inference.layout import NUMERIC
 from streamblr.inference.penalty import Penalty, Tuning, Unseen
+from streamblr.inference.population.learning import learn
+from streamblr.inference.population.population import Population
 from streamblr.inference.posterior import Posterior
-from streamblr.inference.schedule import rows_after_new_column, rows_between_tunings
+from streamblr.inference.schedule import rows_after_new_column, rows_between_populations, rows_between_tunings
 from streamblr.linalg import triangles
 from streamblr.linalg.arrays import Array, Indices
 from streamblr.linalg.cholesky import Cholesky, cell_count
@@ -56,15 +61,19 @@ else:
     row_prediction = LazyModule("streamblr.inference.row_prediction")
 
 
+def _as_stack(tuning: Tuning) -> Tuning:
+    """From the shape (groups, targets) to one axis."""
+    return tuning.each(lambda values: values.reshape(len(values) * values.shape[1], *values.shape[2:]))
+
+
+def _for_columns(penalty: Penalty, views: Summary) -> Penalty:
+    return penalty.for_columns(views.used()) if penalty.layout.grouped else penalty
+
+
 @serial_blas
-def solve(penalty: Penalty, views: Summary, tuning: Tuning | None = None) -> Posterior:
+def solve(penalty: Penalty, views: Summary, tuning: Tuning) -> Posterior:
     """The posteriors for summaries of shape (groups, views). Each group's targets are neighbours in the stack."""
-    targets = penalty.layout.targets
-    if penalty.layout.grouped:
-        penalty = penalty.for_columns(views.used())
-    data = views[:, FADED].per_target(targets)
-    if tuning is None:
-        tuning = evidence.tune(penalty, data, views[:, LIFETIME].per_target(targets) if views.shape[1] > 1 else data)
+    penalty, data = _for_columns(penalty, views), views[:, FADED].per_target(penalty.layout.targets)
     factor = data.factor.merged(penalty.factor(tuning, data.factor))
     return Posterior(penalty, tuning, factor, data.rows.copy(), data.count.copy(), data.log_weight.copy())
 
@@ -77,15 +86,35 @@ class Solver:
     tuning: Tuning  # of shape (groups, targets)
     cells: Array  # (groups, targets, FACTOR + those of a factor)
     schedules: Array  # (groups, DORMANT + features)
+    population: tuple[Population, ...]  # one for each target, or none
+    due: float
     _faded_priors: dict[int, Array] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, penalty: Penalty, groups: int) -> Solver:
+    def of(cls, penalty: Penalty, groups: int, population: tuple[Population, ...] = (), due: float = 0.0) -> Solver:
         """Memory that is never written costs nothing, so neither does a group that only ever sees blocks."""
-        layout = penalty.layout
+        layout, penalty = penalty.layout, penalty.from_population() if population else penalty
         cells = np.zeros((groups, layout.targets, FACTOR + cell_count(1 + layout.features)))
         schedules = np.zeros((groups, DORMANT + layout.features))
-        return cls(penalty, Tuning.blank(layout, groups, layout.targets), cells, schedules)
+        tuning = Tuning.blank(penalty, groups, layout.targets)
+        return cls(penalty, tuning, cells, schedules, population, due if penalty.pools_groups else math.inf)
+
+    def blank(self, groups: int) -> Solver:
+        """For so many groups that hold nothing, under the same prior and population."""
+        return Solver.of(self.penalty, groups, self.population, self.due)
+
+    def without_population(self) -> Solver:
+        return Solver.of(Penalty.of(self.penalty.prior, self.penalty.layout), len(self.cells))
+
+    def with_new_population(self, store: SummaryStore) -> Solver:
+        penalty, rows = Penalty.of(self.penalty.prior, self.penalty.layout), float(store.rows(slice(None)).sum())
+        population = learn(penalty, store)
+        left = rows_between_populations(population[0] if population else None, rows, penalty.layout.features)
+        return Solver.of(penalty, len(self.cells), population, rows + left)
+
+    def for_newcomer(self) -> Solver:
+        """For one group that will never have a row."""
+        return Solver.of(self.penalty, 1, tuple(one.for_newcomers() for one in self.population), math.inf)
 
     def to_state(self) -> dict[str, Any]:
         held = self._held(slice(None))
@@ -98,14 +127,15 @@ class Solver:
             "current": current,
             "figures": self.cells[current, :, COUNT:FACTOR],
             "factors": self._factors()[current].packed(),
+            "population": [one.to_state() for one in self.population],
+            "due": self.due if self.penalty.pools_groups else 0.0,
         }
 
     @classmethod
     def from_state(cls, state: dict[str, Any], penalty: Penalty, store: SummaryStore) -> Solver:
-        solver, (held, current) = (
-            cls.of(penalty, len(store)),
-            (np.array(state[name], np.intp) for name in ("held", "current")),
-        )
+        population = tuple(map(Population.from_state, state.get("population", ())))
+        solver = cls.of(penalty, len(store), population, state.get("due", 0.0))
+        held, current = (np.array(state[name], np.intp) for name in ("held", "current"))
         solver.schedules[:, WIDENED_AT] = state["widened_at"]
         solver.schedules[held, HELD], solver.schedules[held, LEFT] = 1.0, state["left"]
         for name, values in solver.tuning._asdict().items() if len(held) else ():
@@ -118,7 +148,7 @@ class Solver:
 
     def __getitem__(self, groups: Indices) -> Solver:
         """A copy of some groups."""
-        some = Solver.of(self.penalty, len(groups))
+        some = self.blank(len(groups))
         some._copy(np.arange(len(groups)), self, groups)
         return some
 
@@ -128,15 +158,20 @@ class Solver:
     def _copy(self, groups: Indices, other: Solver, theirs: Indices) -> None:
         self._faded_priors.clear()
         self.schedules[groups] = other.schedules[theirs]
-        for mine, values in zip(self.tuning, other.tuning, strict=True):
-            mine[groups] = values[theirs]
         current = other.cells[theirs, 0, STATUS] != STALE
-        self.cells[groups[~current], 0, STATUS] = STALE
+        tuned = current | (other.schedules[theirs, HELD] > 0)
+        for mine, values in zip(self.tuning, other.tuning, strict=True):
+            mine[groups[tuned]] = values[theirs[tuned]]
+        self._make_stale(groups[~current])
         self.cells[groups[current]] = other.cells[theirs[current]]
+
+    def _make_stale(self, groups: Indices) -> None:
+        """Writing a zero over a zero would make the group's memory real."""
+        self.cells[groups[self.cells[groups, 0, STATUS] != STALE], 0, STATUS] = STALE
 
     def padded(self, length: int) -> Solver:
         """With new groups at the end."""
-        longer = Solver.of(self.penalty, length)
+        longer = self.blank(length)
         longer[np.arange(len(self.cells))] = self
         return longer
 
@@ -152,6 +187,9 @@ class Solver:
         New levels join each held factor in O(d^2). Without `positions`, nothing is held any longer.
         """
         solver, layout = Solver.of(penalty, len(self.cells)), penalty.layout
+        if positions is not None:
+            population = tuple(one.extended(layout, positions) for one in self.population)
+            solver = Solver.of(penalty, len(self.cells), population, self.due)
         solver.schedules[:, WIDENED_AT] = store.rows(slice(None))
         if positions is None or not len(held := self._held(slice(None))):
             return solver
@@ -162,10 +200,13 @@ class Solver:
         scales[..., np.append(0, 1 + positions)] = self.tuning.scales[held]
         scales[..., 1 + new] = self.tuning.family_scales[held][..., layout.families[new]]
         tuning = self.tuning.each(lambda values: values[held])._replace(scales=scales)
+        if self.population:
+            made_up = solver.penalty.made_up_with_levels(_as_stack(tuning), positions)
+            tuning = tuning._replace(made_up=made_up.reshape(len(held), layout.targets, -1))
         for mine, values in zip(solver.tuning, tuning, strict=True):
             mine[held] = values
         # A flat level changes the constraints, and an anchored one has a longer prior row. Those are built afresh.
-        if not (penalty.flat[1 + new].any() or penalty.anchors):
+        if not (penalty.flat[1 + new].any() or penalty.anchors or self.population):
             factors = self._factors()[held].extended(np.append(positions, layout.features), 1 + layout.features)
             roots = penalty.root[1 + new] * scales[..., 1 + new] * np.exp2(self.cells[held, :, PRIOR_LEFT, None] / 2)
             factors.triangle[..., new, new] = roots
@@ -189,6 +230,8 @@ class Solver:
     def _dormant(self, store: SummaryStore, groups: Which) -> Array:
         """Levels without a row, and numeric columns that give the automatic prior no scale yet."""
         layout = self.penalty.layout
+        if self.population:
+            return np.tile(self.population[0].constants, (len(store.rows(groups)), 1))
         constants = store.constants(groups, centred=layout.intercept)[:, : layout.features]
         scaled = self.penalty.prior.automatic & (store.rows(groups) > 0)[:, None]
         return np.where(np.where(layout.families == NUMERIC, scaled, constants == 0), constants, np.nan)
@@ -198,7 +241,10 @@ class Solver:
 
     def release(self, groups: Which) -> None:
         """After a block: the prior will be tuned to all the rows."""
-        self.cells[groups, 0, STATUS] = STALE
+        if isinstance(groups, slice):
+            self.cells[groups, 0, STATUS] = STALE
+        else:
+            self._make_stale(groups)
         self.schedules[groups, HELD] = 0.0
 
     def refresh(self, group: int) -> None:
@@ -209,12 +255,28 @@ class Solver:
         self.prepare(store, group)
         self.schedules[group, HELD] = 1.0
 
+    @serial_blas
+    def _tune(self, store: SummaryStore, views: Summary, groups: Indices) -> Tuning:
+        """For groups that hold no tuning, from their summaries. Each group's targets are neighbours in the stack."""
+        layout = self.penalty.layout
+        data = views[:, FADED].per_target(layout.targets)
+        if not self.population:
+            lifetime = views[:, LIFETIME].per_target(layout.targets) if store.forgetting else data
+            return evidence.tune(_for_columns(self.penalty, views), data, lifetime)
+        each = [
+            one.tuning(data[target :: layout.targets], groups, layout.families, store.forgetting)
+            for target, one in enumerate(self.population)
+        ]
+        return _as_stack(Tuning(*(np.stack(values, axis=1) for values in zip(*each, strict=True))))
+
     def prepare(self, store: SummaryStore, group: int) -> Posterior | None:
         """Build the group's factor if it is stale, and in that case return its posterior."""
         cells, schedule, one = self.cells[group], self.schedules[group], slice(group, group + 1)
         if cells[0, STATUS] != STALE:
             return None
-        posterior = solve(self.penalty, store.read(one), self._tuning_of(group) if schedule[HELD] else None)
+        views = store.read(one)
+        tuning = self._tuning_of(group) if schedule[HELD] else self._tune(store, views, np.array([group]))
+        posterior = solve(self.penalty, views, tuning)
         schedule[DORMANT:] = self._dormant(store, one)[0]
         if not schedule[HELD]:
             for mine, values in zip(self.tuning, posterior.tuning, strict=True):
@@ -231,13 +293,16 @@ class Solver:
         cells[0, STATUS] = CURRENT  # last, so that an interrupt leaves it stale
         return posterior
 
-    def wake(self, store: SummaryStore, group: int, x: Array) -> None:
-        """Get ready for the first row that has a level, or that differs in a column that was constant."""
+    def wake(self, store: SummaryStore, group: int, x: Array) -> Solver:
+        """The solver that is ready for the first row with a level, or that differs in a column that was constant."""
         layout, schedule = self.penalty.layout, self.schedules[group]
         gap = np.abs(x[: layout.features] - schedule[DORMANT:])
         numeric, levels = (gap > 0) & (layout.families == NUMERIC), (gap > 0) & (layout.families != NUMERIC)
         schedule[DORMANT:][gap > 0] = np.nan
         self._faded_priors.pop(group, None)
+        if self.population:  # it has no scale for the column
+            due = float(store.rows(slice(None)).sum()) + rows_after_new_column(layout.features)
+            return replace(self, due=min(self.due, due))
         if numeric.any():  # the row gives the column's prior its scale
             sizes = np.where(numeric, gap, 1.0)
             triangles.diagonal(self._factors()[group].triangle)[:, :-1] *= sizes
@@ -249,6 +314,7 @@ class Solver:
                 schedule[LEFT] = 1
             elif self.penalty.prior.tuned:
                 schedule[LEFT] = min(schedule[LEFT], rows_after_new_column(layout.features))
+        return self
 
     def posterior(self, store: SummaryStore, group: int) -> Posterior:
         """Without forgetting, this costs O(d^2) between tunings."""
@@ -268,12 +334,12 @@ class Solver:
         """Many groups at once, each under the tuning that it holds, if any."""
         views, held = store.read(slice(None) if len(groups) == len(store) else groups), self._held(groups)
         if not len(held):
-            return solve(self.penalty, views)
+            return solve(self.penalty, views, self._tune(store, views, groups))
         tuning = self.tuning.each(lambda values: values[groups])
         if len(others := np.delete(np.arange(len(groups)), held)):
-            for mine, values in zip(tuning, solve(self.penalty, views[others]).tuning, strict=True):
+            for mine, values in zip(tuning, self._tune(store, views[others], groups[others]), strict=True):
                 mine[others] = values.reshape(mine[others].shape)
-        return solve(self.penalty, views, tuning.each(lambda values: values.reshape(-1, *values.shape[2:])))
+        return solve(self.penalty, views, _as_stack(tuning))
 
     def predict(self, store: SummaryStore, group: int, x: Array, unseen: Sequence[Unseen]) -> list[tuple[float, ...]]:
         """For each target the mean, se, se_mean and dof at one row. The last is negative if the row is unusable."""

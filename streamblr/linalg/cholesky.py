@@ -121,6 +121,12 @@ class Cholesky:
         full[..., 1:, 1:] = self.triangle
         return full
 
+    def shifted(self, origin: Array) -> Array:
+        """The plain factor of [1, columns - origin]."""
+        full, centre = self.uncentred(), self.centre
+        full[..., 0, 1:] = full[..., 0, :1] * ((centre[..., 0, :] - origin) + centre[..., 1, :])
+        return full
+
     def squares(self, *, centred: bool) -> Array:
         """Each column's weighted sum of squares, about its mean or about zero."""
         spread: Array = np.einsum("...ij,...ij->...j", self.triangle, self.triangle)

@@ -37,6 +37,14 @@ STACKED_GROUP_COLUMNS = 64
 STACKED_GROUP_ROWS = 2_000
 # Most rows of a group that the compiled pass reflects at once, so that they stay in cache.
 SLAB_ROWS = 128
+# Most cells of a stack that are worked on at once, so that the temporary arrays stay small.
+SLICE_CELLS = 1 << 19
+
+
+def slices_of_stack(count: int, width: int) -> list[slice]:
+    """Even slices of so many triangles."""
+    parts = min(count, -(-count * width**2 // SLICE_CELLS))
+    return [slice(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
 
 
 def is_large_stack(shape: tuple[int, ...]) -> bool:

@@ -22,6 +22,7 @@ from streamblr.results.components import Component, components, keyed_components
 from streamblr.results.facts import facts
 from streamblr.results.formatting import aligned, html_table, jsonable, number
 from streamblr.results.keyed import AnySnapshot, KeyedSnapshot
+from streamblr.results.population import population_components
 from streamblr.runtime.lazy import cached_property
 
 # An abridged category with more levels than the first number shows the second at each end.
@@ -105,7 +106,7 @@ class Coefficients:
     def to_dict(self) -> dict[str, Any]:
         """What `streamblr show --json` prints. Infinite and undefined numbers are None."""
         snapshot, settings, records = self.snapshot, self.design.settings, self._records()
-        common = {
+        common: dict[str, Any] = {
             "target": settings.target_names[0] if len(settings.targets) == 1 else settings.target_names,
             "rows": snapshot.rows,
             "skipped": snapshot.skipped.rows,
@@ -114,6 +115,10 @@ class Coefficients:
         }
         if settings.by is None:
             return common | records[""]
+        if not isinstance(snapshot, KeyedSnapshot) and snapshot.population:
+            pooled = population_components(snapshot.fits[0].features, snapshot.population)
+            common["components"] = {column: one.to_dict() for column, one in pooled.items()}
+            common["population"] = (usual := snapshot.newcomer) and self._record(usual.posterior, usual.members(0), {})
         return common | {"by": settings.by, "groups": {key: records[key] for key in sorted(records, key=by_value)}}
 
     def facts(self) -> list[tuple[str, str]]:

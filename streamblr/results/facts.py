@@ -8,9 +8,11 @@ from streamblr.inference.mixed.posterior import MixedPosterior
 from streamblr.inference.posterior import Posterior
 from streamblr.results.formatting import number
 from streamblr.results.keyed import AnySnapshot, KeyedSnapshot
+from streamblr.results.population import population_components
 from streamblr.results.snapshot import Snapshot
 
 Fact = tuple[str, str]
+_MOST_SDS = 6
 
 
 def _formula(design: Design) -> str:
@@ -51,7 +53,13 @@ def _groups(snapshot: Snapshot) -> list[Fact]:
     text = f"{sum(len(fit.keys) for fit in snapshot.fits):,} by {design.settings.by}"
     if lost := sum(int((~fit.posterior.determined).sum()) for fit in snapshot.fits) // len(design.targets):
         text += f", of which a flat prior leaves {lost:,} undetermined"
-    return [("Groups", text)]
+    if not snapshot.population:
+        return [("Groups", text)]
+    between = population_components(snapshot.fits[0].features, snapshot.population)[str(design.settings.by)]
+    sds = ["/".join(map(number, np.ravel(sd))) for sd in between.sd]
+    each = [f"{name} {sd}" for name, sd in zip(between.names, sds, strict=True)]
+    rest = f" and {len(each) - _MOST_SDS:,} more" if len(each) > _MOST_SDS else ""
+    return [("Groups", f"{text}, pooled"), ("SD between", ", ".join(each[:_MOST_SDS]) + rest)]
 
 
 def _fit(posterior: Posterior | MixedPosterior) -> list[Fact]:

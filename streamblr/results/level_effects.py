@@ -16,6 +16,7 @@ from streamblr.linalg.arrays import Array
 from streamblr.results.columns import determined_values, in_order_of_groups
 from streamblr.results.formatting import aligned, html_table, number
 from streamblr.results.keyed import AnySnapshot, KeyedFit, KeyedSnapshot
+from streamblr.results.population import group_effects
 from streamblr.results.snapshot import Fit
 from streamblr.summaries.summary import LIFETIME
 
@@ -128,6 +129,9 @@ def level_effects(snapshot: AnySnapshot, column: str) -> LevelEffects:
     """The snapshot must have its summaries."""
     if not snapshot.rows:
         raise UsageError("The model has no rows yet, so it has no levels. Fit it first.")
+    is_by = isinstance(column, str) and matches(column, [str(snapshot.design.settings.by)])
+    if is_by and not isinstance(snapshot, KeyedSnapshot) and snapshot.population:
+        return LevelEffects(group_effects(snapshot))
     settings, terms = snapshot.design.settings, _terms_of(snapshot.design, column)
     if isinstance(snapshot, KeyedSnapshot):
         fit, name = snapshot.fit, snapshot.design.sparse[terms[0]].key

@@ -10,6 +10,7 @@ from streamblr.design.features import Features
 from streamblr.design.labels import level_of
 from streamblr.design.named_summary import Skipped
 from streamblr.design.terms import Design
+from streamblr.inference.population.population import Population
 from streamblr.inference.posterior import Posterior
 from streamblr.results.columns import coefficient_columns
 from streamblr.runtime.lazy import cached_property
@@ -35,9 +36,10 @@ class Fit:
 class Snapshot:
     features: Features  # over the levels of all groups
     fits: list[Fit]
-    newcomer: Fit | None  # answers for a key that was never seen, if the prior alone can
+    newcomer: Fit | None  # answers for a key that was never seen, if the population or the prior can
     rows: int
     skipped: Skipped
+    population: tuple[Population, ...]  # one for each target, if the groups are pooled
 
     @property
     def design(self) -> Design:

@@ -96,6 +96,10 @@ class SummaryStore:
     def rows(self, groups: Which) -> Array:
         return self.settled.rows[groups, FADED] + self.recent.rows[groups, FADED]
 
+    def clocks(self) -> Array:
+        """Each group's latest time."""
+        return np.maximum(self.settled.clock[:, FADED], self.recent.clock[:, FADED])
+
     def recent_rows(self, group: int) -> float:
         return float(self.recent.rows[group, FADED])
 

@@ -66,9 +66,9 @@ def test_effects_and_their_draws_sum_to_zero_over_every_margin(right):
 
 def test_each_group_is_centred_over_its_own_levels():
     frame = table(2, 200).query("not (c == 'k' and a == 'p')")
-    model = fit("a + x", frame, by="c")
+    model = fit("a + x", frame, by="c", ard=True)
     for key, rows in frame.groupby("c"):
-        group, alone = model.groups[key], fit("a + x", rows)
+        group, alone = model.groups[key], fit("a + x", rows, ard=True)
         assert group.names == alone.names
         close([group.mean, group.se], [alone.mean, alone.se], atol=1e-3)
         close(group.mean[1:-1].sum(), 0, atol=1e-12)

@@ -67,7 +67,7 @@ def test_effects_have_each_levels_rows_and_coefficients():
 
 def test_groups_and_targets_each_have_their_own():
     frame = sales(400)
-    model = fit("y + w ~ C(store) * price", frame[:-1], by="region")
+    model = fit("y + w ~ C(store) * price", frame[:-1], by="region", ard=True)
     model.update(frame.iloc[-1].to_dict() | {"store": 99, "price": 0.0})
     frame.loc[399, ["store", "price"]] = 99, 0.0
     effects = model.effects("store").to_pandas().query("term == 'intercept' and target == 'y'")

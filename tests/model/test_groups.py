@@ -23,12 +23,12 @@ def stores(rows, count):
 @pytest.mark.parametrize(
     "options",
     [
-        {},
+        {"ard": True},
         STATED | {"weight": "w"},
         {"ridge": 0},
         {"prior_cov": 9},
-        {"half_life": 25},
-        {"half_life": "2d", "time": "at"},
+        {"half_life": 25, "ard": True},
+        {"half_life": "2d", "time": "at", "ridge": 2},
     ],
 )
 def test_each_group_equals_the_fit_on_its_rows(rows, count, features, options):
@@ -74,7 +74,7 @@ def test_an_unseen_key_predicts_from_the_prior_or_says_why_not():
     for f in stated.predict(row), stated.predict(pd.DataFrame([row])):
         close([f.mean, f.se], np.reshape([0, np.sqrt(1 / 4 + 5 / 2)], np.shape([f.mean, f.se])))
     assert "new" not in stated.groups
-    learned = fitted(frame, "price", ["area"], by="store")
+    learned = fitted(frame, "price", ["area"], by="store", ridge=1)
     with pytest.raises(UndeterminedError, match=r"store = 'new'.*`prior_precision="):
         learned.predict(row)
     assert np.isnan(learned.predict(pd.DataFrame([row, row | {"store": "1"}])).mean).tolist() == [True, False]

@@ -142,7 +142,7 @@ def test_a_token_and_a_model_with_every_option(serve, tmp_path):
     answer = server.call("/predict", {"rows": data[:1]}, headers)[1]
     assert answer["scale"] == ["log(y)", "z"]
     assert answer["predictions"][0]["prediction"] == model.predict(data[0]).mean.tolist()
-    assert server.call("/predict", {"rows": [data[0] | {"shop": 9}]}, headers)[0] == 409
+    assert server.call("/predict", {"rows": [data[0] | {"shop": 9}]}, headers)[0] == 200
     assert server.call("/sample", {"group": 1, "seed": 0}, headers)[1]["draws"] == model.groups[1].sample(1, 0).tolist()
     assert server.call("/sample", {"rows": data, "n": 10_000}, headers)[0] == 413
     assert streamblr.load(path).summary().to_dict() == model.summary().to_dict()

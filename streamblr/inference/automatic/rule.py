@@ -156,4 +156,6 @@ def tune(penalty: Penalty, data: Summary, lifetime: Summary) -> Tuning:
         noise_cost=spare - divisor,
         constant=constant,
         due=_next_threshold(columns),
+        made_up=np.zeros((size, 0)),
+        made_up_dof=np.zeros(size),
     )
