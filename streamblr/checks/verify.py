@@ -24,6 +24,7 @@ from streamblr.io.tail import Tail
 from streamblr.ledger import fingerprint
 from streamblr.ledger.entries import Ledger
 from streamblr.linalg.arrays import Indices
+from streamblr.results.keyed import AnySnapshot, KeyedSnapshot
 from streamblr.results.snapshot import Fit, Snapshot
 from streamblr.runtime.blas import serial_blas
 from streamblr.summaries.blocks import members_of
@@ -41,7 +42,7 @@ class Verifiable(Protocol):
 
     ledger: Ledger
 
-    def snapshot(self, *, summaries: bool = False, missing_values: MissingWords = None) -> Snapshot: ...
+    def snapshot(self, *, summaries: bool = False, missing_values: MissingWords = None) -> AnySnapshot: ...
 
 
 def _listed(findings: list[str]) -> list[str]:
@@ -223,6 +224,8 @@ def verify(
     snapshot, ledger = model.snapshot(summaries=True, missing_values=missing_values), model.ledger
     if not snapshot.rows:
         raise UsageError("The model has no rows yet, so there is nothing to verify. Fit it first.")
+    if isinstance(snapshot, KeyedSnapshot):
+        raise UsageError("`verify()` does not take a model with a bar or a large category.")
     text = {"encoding": encoding, "delimiter": delimiter, "decimal": decimal, "date_format": date_format}
     options = text_options(ledger.options, text, snapshot.design.settings.missing_values)
     return _verify(snapshot.require_determined(), ledger, Scan(discover(sources, known=ledger.paths).sources, options))

@@ -12,14 +12,17 @@ from scipy import special
 
 from streamblr.checks.diagnostics import EDGES, STATED, Diagnostics
 from streamblr.errors import UndeterminedError, UsageError
+from streamblr.linalg.arrays import Array
 from streamblr.plots.effects import Effects, Panel, Regression
+from streamblr.plots.keyed_effects import effects_of
 from streamblr.plots.text import literal, shortened, width
-from streamblr.results.snapshot import Snapshot
+from streamblr.results.keyed import AnySnapshot
 
 BLUE, ORANGE, GREY, FAINT, INK = "#1f66ad", "#d0661a", "#8b95a1", "#e6e9ed", "#252c35"
 MOST_ROWS = 30
 # Sizes in inches. They are fixed by hand because a layout engine measures every label, which takes seconds.
 _WIDTH, _ROW, _ABOVE, _BELOW, _LETTER = 6.2, 0.2, 0.4, 0.6, 0.08
+_HISTOGRAM, _BINS = 1.2, 60
 _NAMED_CELLS = 30
 _POINTS = 4_000
 
@@ -59,33 +62,57 @@ def _draw(axes: Axes, panel: Panel, names: list[str]) -> None:
         axes.text(1.02, row, text, transform=axes.get_yaxis_transform(), va="center", size=8, color=INK)
 
 
+def _draw_histogram(axes: Axes, estimates: Array) -> None:
+    """The counts are on a log scale, so that the few extreme levels show beside a million ordinary ones."""
+    margin = 1e-6 * (np.abs(estimates).max() or 1.0)  # equal estimates still need bins of some width
+    counts, edges = np.histogram(estimates, _BINS, (estimates.min() - margin, estimates.max() + margin))
+    axes.stairs(counts, edges, fill=True, color=BLUE, alpha=0.75)
+    axes.set(yscale="log", ylim=(0.5, max(2 * counts.max(), 12)))
+    axes.minorticks_off()
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_formatter("{x:,.0f}")
+
+
 def intervals(panels: list[Panel], most: int = MOST_ROWS) -> Figure:
     """A dot and a bar for each row, grey where the bar includes zero and dotted where it has no end."""
-    panels = [panel.largest(most) for panel in panels]
-    names = [[shortened(name, 28) for name in panel.names] for panel in panels]
+    largest = [panel.largest(most) for panel in panels]
+    names = [[shortened(name, 28) for name in panel.names] for panel in largest]
     left = 0.3 + _LETTER * max(10, *(width(name) for own in names for name in own))
     heights = [_ROW * (len(own) + 0.2) for own in names]
-    top = sum(heights) + len(panels) * (_ABOVE + _BELOW)
-    figure = Figure((_WIDTH, top))
-    for panel, own, height in zip(panels, names, heights, strict=True):
+    histograms = [panel.with_histogram and len(panel.names) > most for panel in panels]
+    top = sum(heights) + (len(panels) + sum(histograms)) * (_ABOVE + _BELOW) + sum(histograms) * _HISTOGRAM
+    top += sum(_ROW for panel in panels if panel.note)
+    figure, across = Figure((_WIDTH, top)), _WIDTH - left - 0.8
+    for whole, panel, own, height, has_histogram in zip(panels, largest, names, heights, histograms, strict=True):
         top -= _ABOVE + height + _BELOW
-        axes = _axes(figure, (left, top + _BELOW, _WIDTH - left - 0.8, height), panel.title, panel.axis)
+        axes = _axes(figure, (left, top + _BELOW, across, height), panel.title, panel.axis)
         axes.xaxis.set_label_coords(0.5, (top + 0.3) / figure.get_figheight(), figure.transFigure)
         _draw(axes, panel, own)
+        if note := shortened(panel.note, 75):
+            figure.text(0.5, top / figure.get_figheight(), note, ha="center", size=8.5, color=INK, **literal(note))
+            top -= _ROW
+        if has_histogram:
+            top -= _ABOVE + _HISTOGRAM + _BELOW
+            box, title = (left, top + _BELOW, across, _HISTOGRAM), f"All {len(whole.names):,} levels"
+            _draw_histogram(_axes(figure, box, title, "Estimated effect", "Levels"), whole.values[0])
     return figure
 
 
-def plot(snapshot: Snapshot, level: float, most: int, target: str | None, key: str | None) -> Figure:
+def plot(snapshot: AnySnapshot, level: float, most: int, target: str | None, key: str | None) -> Figure:
     """See `Model.plot`."""
-    effects, across = Effects(snapshot, level), snapshot.design.settings.by is not None and key is None
+    effects = effects_of(snapshot, level)
     if not isinstance(most, int | np.integer) or most < 1:
         raise UsageError(f"most must be a positive integer, not {most!r}.")
     if target not in (None, *effects.targets):
         raise UsageError(f"There is no target {target!r}. The model has {', '.join(map(repr, effects.targets))}.")
     panels: list[Panel] = []
     for t, name in enumerate(effects.targets):
-        if target in (None, name):
-            panels += effects.across_groups(t) if across else effects.regression(key or "", t).panels
+        if target not in (None, name):
+            continue
+        if isinstance(effects, Effects) and snapshot.design.settings.by is not None and key is None:
+            panels += effects.across_groups(t)
+        else:
+            panels += effects.regression(key or "", t).panels
     if not panels:
         raise UndeterminedError("A flat prior leaves every group undetermined. Add rows, or use the default prior.")
     return intervals(panels, most)

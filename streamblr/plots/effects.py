@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import compress
 
 import numpy as np
+import pyarrow as pa
 
 from streamblr.design.features import Features
 from streamblr.design.terms import Design, Levels, Term
@@ -15,11 +16,12 @@ from streamblr.errors import UsageError
 from streamblr.inference.prediction import quantile
 from streamblr.linalg.arrays import Array
 from streamblr.results.coefficients import Coefficients
+from streamblr.results.keyed import AnySnapshot
 from streamblr.results.snapshot import Fit, Snapshot
 from streamblr.runtime.lazy import cached_property
 from streamblr.summaries.summary import FADED, Summary
 
-_NUMERIC = "Numeric columns, per SD"
+NUMERIC_TITLE = "Numeric columns, per SD"
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,15 +30,17 @@ class Panel:
 
     title: str
     axis: str
-    names: list[str]
+    names: list[str] | pa.Array
     values: Array  # (3, rows): the estimate, and the lower and upper ends of its bar
+    note: str = ""
+    with_histogram: bool = False  # of all the estimates, if there is room for only the largest
 
     def largest(self, most: int) -> Panel:
         """The `most` rows that lie furthest from zero, from the highest down."""
         kept = np.argsort(-np.abs(self.values[0]), kind="stable")[:most]
         kept = kept[np.argsort(-self.values[0, kept], kind="stable")]
         title = f"{self.title} (largest {most:,} of {len(self.names):,})" if len(self.names) > most else self.title
-        return replace(self, title=title, names=[self.names[i] for i in kept], values=self.values[:, kept])
+        return replace(self, title=title, names=[str(self.names[i]) for i in kept], values=self.values[:, kept])
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,14 +79,22 @@ def _faded(fit: Fit) -> Summary:
     return fit.summary[:, FADED]
 
 
+def require_drawable(snapshot: AnySnapshot, level: float) -> None:
+    if not snapshot.rows:
+        raise UsageError("The model has no rows yet, so there is nothing to show. Fit it first.")
+    quantile(level, np.inf)  # refuses a level that is no probability
+
+
+def effect_axis(target: str, level: float) -> str:
+    return f"Effect on {target}, with {100 * level:.6g}% interval"
+
+
 class Effects:
     """A model as it was at one moment."""
 
     def __init__(self, snapshot: Snapshot, level: float) -> None:
         """The snapshot must have its summaries."""
-        if not snapshot.rows:
-            raise UsageError("The model has no rows yet, so there is nothing to show. Fit it first.")
-        quantile(level, np.inf)  # refuses a level that is no probability
+        require_drawable(snapshot, level)
         self.snapshot, self.design, self.level = snapshot, snapshot.design, level
         self.table, self.targets = Coefficients(snapshot, level), snapshot.design.settings.target_names
 
@@ -110,13 +122,13 @@ class Effects:
         """`values` is (3, 1 + features), and NaN for a coefficient that has no estimate."""
         names, levels = list(features.layout.names), features.levels
         centred = {term.levels.start for term in features.layout.centred}
-        rows: dict[str, list[int]] = {_NUMERIC: []}
+        rows: dict[str, list[int]] = {NUMERIC_TITLE: []}
         for (term, span), sd in zip(_blocks(self.design, levels), self._sds, strict=True):
             for i in span if term.numeric and sd == 0 else ():
                 names[1 + i] += " (constant)"
             title = f"Slopes of {term.name}, per SD" if term.numeric else f"Levels of {term.name}"
             title += ", against the average" if 1 + span.start in centred else ""
-            rows.setdefault(title if term.categorical else _NUMERIC, []).extend(1 + i for i in span)
+            rows.setdefault(title if term.categorical else NUMERIC_TITLE, []).extend(1 + i for i in span)
         if not self.design.terms:
             rows["Intercept"] = [0]
         known = {title: [i for i in own if not np.isnan(values[0, i])] for title, own in rows.items()}
@@ -132,7 +144,7 @@ class Effects:
         values = np.tile(posterior.mean[member], (3, 1))
         values[1:] += np.outer([-1, 1], reach)
         values[:, 1:][:, ~shown[1:]] = np.nan
-        axis = f"Effect on {self.targets[target]}, with {100 * self.level:.6g}% interval"
+        axis = effect_axis(self.targets[target], self.level)
         panels = self._panels(fit.features, values * self._scales(fit.features.levels), axis)
         root = np.pad(posterior.slope_root[member], [(0, 0), (1, 0)])
         root[0, 0] = np.sqrt(posterior.level_variance[member])

@@ -16,6 +16,7 @@ from streamblr.ledger.entries import Ledger
 from streamblr.loading import load_model
 from streamblr.plots import charts
 from streamblr.plots.effects import Effects, Panel, Regression
+from streamblr.plots.keyed_effects import AnyEffects, KeyedEffects, effects_of
 from streamblr.plots.text import shortened
 from streamblr.report.markup import inline_svg, render
 from streamblr.report.provenance import provenance
@@ -25,12 +26,13 @@ from streamblr.results.predictor import Predictor
 # What keeps the page small and quick for any model. It says so wherever it leaves something out.
 _MOST_TARGETS, _MOST_PANELS, _MOST_PAIRS = 6, 12, 10
 _MOST_GROUPS_DRAWN, _MOST_GROUPS_LISTED, _MOST_COEFFICIENTS = 4, 200, 5_000
+_MOST_LEVELS_LISTED = 200  # of each term of a keyed model
 
 # What a template is given. Its keys are the names that the template uses.
 Context = dict[str, object]
 
 
-def _drawn_targets(effects: Effects) -> list[tuple[int, str]]:
+def _drawn_targets(effects: AnyEffects) -> list[tuple[int, str]]:
     return list(enumerate(effects.targets[:_MOST_TARGETS]))
 
 
@@ -42,14 +44,14 @@ def _intervals(panels: list[Panel]) -> Context:
     }
 
 
-def _correlations(effects: Effects, regression: Regression) -> Context | None:
+def _correlations(effects: AnyEffects, regression: Regression) -> Context | None:
     if len(regression.names) < 2:
         return None
     pairs = regression.strongest_pairs(_MOST_PAIRS, {term.name for term in effects.design.sparse})
     return {"chart": inline_svg(charts.correlations(regression)), "pairs": [[a, b, f"{r:+.3f}"] for a, b, r in pairs]}
 
 
-def _regressions(effects: Effects, key: str) -> list[Context]:
+def _regressions(effects: AnyEffects, key: str) -> list[Context]:
     """One for each target that is drawn, of the group `key` or, for "", of a model without groups."""
     found = [(name, effects.regression(key, target)) for target, name in _drawn_targets(effects)]
     return [
@@ -65,9 +67,12 @@ def _across_groups(effects: Effects) -> list[Context]:
     ]
 
 
-def _coefficients(effects: Effects) -> Context:
-    header, *rows = effects.table.cells(_MOST_COEFFICIENTS)
-    rest = effects.table.rest(_MOST_COEFFICIENTS)
+def _coefficients(effects: AnyEffects) -> Context:
+    if isinstance(effects, KeyedEffects):
+        header, *rows = effects.table.cells_of(effects.extremes(_MOST_LEVELS_LISTED)[:_MOST_COEFFICIENTS])
+    else:
+        header, *rows = effects.table.cells(_MOST_COEFFICIENTS)
+    rest = effects.table.rest(len(rows))
     return {"header": header, "rows": rows, "rest": rest, "unfolded": len(rows) <= charts.MOST_ROWS}
 
 
@@ -85,7 +90,7 @@ def _groups(effects: Effects) -> Context:
     }
 
 
-def _checks(effects: Effects, found: Diagnostics) -> Context:
+def _checks(effects: AnyEffects, found: Diagnostics) -> Context:
     scores = found.scores
     counts: Context = {"scored": scores.rows, "skipped": found.skipped, "unscored": found.unscored}
     if not scores.rows:
@@ -106,15 +111,17 @@ def _checks(effects: Effects, found: Diagnostics) -> Context:
     return counts | {"header": header, "rows": rows, "drawn": drawn, "sampled": found.sample.shape[-1]}
 
 
-def _page(effects: Effects, found: Diagnostics | None, ledger: Ledger) -> Context:
-    grouped = effects.design.settings.by is not None
+def _page(effects: AnyEffects, found: Diagnostics | None, ledger: Ledger) -> Context:
+    grouped = effects if isinstance(effects, Effects) and effects.design.settings.by is not None else None
+    keyed = {"terms": effects.table.terms(), "most_levels": _MOST_LEVELS_LISTED}
     return {
         "title": f"Model of {shortened(', '.join(effects.targets), 80)}",
         "facts": [(name, shortened(text, 300)) for name, text in effects.table.facts()],
         "n_targets": len(effects.targets),
-        "regressions": _across_groups(effects) if grouped else _regressions(effects, ""),
+        "regressions": _across_groups(grouped) if grouped else _regressions(effects, ""),
+        "keyed": keyed if isinstance(effects, KeyedEffects) else None,
         "coefficients": _coefficients(effects),
-        "groups": _groups(effects) if grouped else None,
+        "groups": _groups(grouped) if grouped else None,
         "checks": None if found is None else _checks(effects, found),
         "read": provenance(ledger, effects.snapshot),
     }
@@ -137,7 +144,7 @@ def write(
     require_apart(output, checkpoint, scan.inputs if scan else [])
     if output != "-" and not output.partition("?")[0].lower().endswith((".html", ".htm")):
         raise UsageError("`output=` must end in .html, or be '-' for standard output.")
-    effects, found = Effects(snapshot, level), None
+    effects, found = effects_of(snapshot, level), None
     # Opened first, so that a folder that cannot be written is found before a long pass.
     with open_output(output) as stream, matplotlib.style.context("default"):
         if scan and (found := diagnose(Predictor(snapshot), scan)) is None:

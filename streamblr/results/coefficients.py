@@ -17,6 +17,7 @@ from streamblr.design.terms import Design, Term
 from streamblr.inference.mixed.posterior import MixedPosterior
 from streamblr.inference.posterior import Posterior
 from streamblr.inference.prediction import quantile
+from streamblr.linalg.arrays import Indices
 from streamblr.results.columns import in_order_of_groups
 from streamblr.results.components import Component, components, keyed_components, term_cells
 from streamblr.results.facts import facts
@@ -140,6 +141,9 @@ class Coefficients:
 
     def cells(self, most: int | None) -> list[list[str]]:
         return self._cells(islice(self._rows(), most))
+
+    def cells_of(self, rows: Indices) -> list[list[str]]:
+        return self._cells(self._rows(self.to_arrow().take(buffers.from_numpy(rows))))
 
     def rest(self, most: int | None) -> str:
         hidden = 0 if most is None else self._flat.num_rows - most

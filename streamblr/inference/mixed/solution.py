@@ -31,9 +31,9 @@ class Solution:
         problem = self.problem
         self.stored_roots = [problem.stored_root(i, root) for i, root in enumerate(self.tuning.roots)]
         # The effects that are read as differences from their average, each as a key and one of its columns.
-        self._centred = problem.pinned
+        self.centred = problem.pinned
         if problem.stated.prior.automatic:
-            self._centred = [
+            self.centred = [
                 (i, own)
                 for i, key in enumerate(problem.layout.keys)
                 for own, (column, bar) in enumerate(zip(key.own, key.bars, strict=True))
@@ -51,7 +51,7 @@ class Solution:
         return values
 
     def _centre(self, values: Coefficients) -> None:
-        for key, own in self._centred:
+        for key, own in self.centred:
             average = values.keys[key][:, own].mean(axis=1)
             values.keys[key][:, own] -= average[:, None]
             values.numeric[:, self.problem.layout.keys[key].own[own]] += average
@@ -69,12 +69,12 @@ class Solution:
         root = self.factor.loadings.numeric @ self.problem.to_raw.T
         each = zip(self.tuning.roots, self.folded.covariances, strict=True)
         blocks = Coefficients(root.T @ root, [np.tensordot(own, own @ inner, 1) for own, inner in each])
-        if not self._centred:
+        if not self.centred:
             return blocks
-        averages = self.factor.zeros(len(self._centred))
-        views, receivers = self.problem.crossing.by_key(averages), np.zeros((len(self._centred), root.shape[1]))
-        givers = [np.zeros((len(self._centred), len(own))) for own in self.tuning.roots]
-        for i, (key, own) in enumerate(self._centred):
+        averages = self.factor.zeros(len(self.centred))
+        views, receivers = self.problem.crossing.by_key(averages), np.zeros((len(self.centred), root.shape[1]))
+        givers = [np.zeros((len(self.centred), len(own))) for own in self.tuning.roots]
+        for i, (key, own) in enumerate(self.centred):
             views[key][i] = self.tuning.roots[key][own, :, None] / views[key].shape[2]
             givers[key][i, own], receivers[i, self.problem.layout.keys[key].own[own]] = -1.0, 1.0
         whitened = self.factor.whiten(averages)
