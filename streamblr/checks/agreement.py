@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streamblr.checks.batch import Batch
+from streamblr.design.columns import listing
 from streamblr.inference.centring import centred
 from streamblr.inference.layout import NUMERIC, Layout
 from streamblr.inference.posterior import Posterior
@@ -20,9 +21,9 @@ from streamblr.summaries.summary import Summary
 
 _EPSILON = np.finfo(float).eps
 # Rounding errors' worth of difference that two sound routes may show.
-_TOLERANCE = 1000 * _EPSILON
+TOLERANCE = 1000 * _EPSILON
 # The same for a moment, relative to its column's SD. Millions of updates each add their rounding.
-_MOMENT_TOLERANCE = 1e-11
+MOMENT_TOLERANCE = 1e-11
 # Below this an SD's square underflows, as it does once forgetting has all but erased a column.
 _SMALLEST_SD = 1e-140
 # A perfect fit's noise is rounding error, and has no digits. So noise counts as at least these shares of the
@@ -40,7 +41,7 @@ class Agreement(NamedTuple):
 
 def same_counts(summary: Summary, batch: Batch) -> bool:
     mine, theirs = [summary.count, summary.weight], [batch.count, batch.weight]
-    return bool(summary.rows == batch.rows and np.allclose(mine, theirs, rtol=_MOMENT_TOLERANCE, atol=0))
+    return bool(summary.rows == batch.rows and np.allclose(mine, theirs, rtol=MOMENT_TOLERANCE, atol=0))
 
 
 def differing_columns(summary: Summary, batch: Batch, layout: Layout) -> Mask:
@@ -48,11 +49,26 @@ def differing_columns(summary: Summary, batch: Batch, layout: Layout) -> Mask:
     mean, cov = batch.mean, batch.cov
     is_level = np.append(layout.families != NUMERIC, [False] * layout.targets)
     sd = np.sqrt(cov.diagonal() + is_level * mean**2)  # levels are summed as they stand, and not about their means
-    slack = _MOMENT_TOLERANCE * sd + 16 * _EPSILON * np.abs(mean) + _SMALLEST_SD
+    slack = MOMENT_TOLERANCE * sd + 16 * _EPSILON * np.abs(mean) + _SMALLEST_SD
     cov_slack = np.outer(slack, sd + slack) + np.outer(sd, slack)
     apart = ~(np.abs(summary.products() / summary.weight - cov) <= cov_slack)
     own = ~(np.abs(summary.mean - mean) <= slack) | apart.diagonal()
     return np.asarray(own if own.any() else apart.any(axis=0))
+
+
+def differing_rows(summary: Summary, batch: Batch, layout: Layout, names: list[str]) -> str | None:
+    """How the sources differ from a summary with columns of these names, if they do."""
+    if not same_counts(summary, batch):
+        return "the sources' rows differ from the model's in their number, weights or times"
+    if (columns := np.flatnonzero(differing_columns(summary, batch, layout))).size:
+        differing = list(dict.fromkeys(names[column] for column in columns))
+        return f"the sources' values differ from the model's in {listing(differing, 5)}"
+    return None
+
+
+def least_noise(target: Array) -> float:
+    """From the target's column in the factor of [1, X, y]."""
+    return float(_LEAST_NOISE * np.linalg.norm(target[1:]) + _LEAST_NOISE_OF_OFFSET * np.linalg.norm(target))
 
 
 def is_collinear(posterior: Posterior, member: int, batch: Batch) -> bool:
@@ -64,13 +80,13 @@ def is_collinear(posterior: Posterior, member: int, batch: Batch) -> bool:
         return True
 
 
-def _relative(found: Array | float, expected: Array | float, scale: Array | float) -> float:
+def relative_error(found: Array | float, expected: Array | float, scale: Array | float) -> float:
     """The largest error. Equal values have none, though they be infinite, and NaN is wholly wrong."""
     errors = np.where(found == expected, 0.0, np.abs(found - expected) / scale)
     return float(np.max(np.where(np.isnan(errors), np.inf, errors), initial=0.0))
 
 
-def _digits(error: float) -> float:
+def digits(error: float) -> float:
     return -math.log10(max(error, 1e-16)) if error < 1 else 0.0
 
 
@@ -85,34 +101,33 @@ def agreement(posterior: Posterior, member: int, batch: Batch) -> Agreement:
     both = centred(np.column_stack([expected.mean, expected.root])[None], layout.centred, shown[None])[0, shown]
     mean, spread = both[:, 0], np.linalg.norm(both[:, 1:], axis=1)
     target = data[:, len(shown) + member % layout.targets]
-    least_noise = _LEAST_NOISE * np.linalg.norm(target[1:]) + _LEAST_NOISE_OF_OFFSET * np.linalg.norm(target)
-    noise = max(expected.noise_sd if expected.noise_sd < np.inf else 0.0, least_noise)
+    noise = max(expected.noise_sd if expected.noise_sd < np.inf else 0.0, least_noise(target))
     # An effect that constraints hold at zero has no spread, and is judged by the least that its column could have.
     unit = np.maximum(spread, np.where(expected.sizes > 0, 1 / expected.sizes, 0.0)[shown])
 
     # A coefficient that is zero within its error has no digits of its own to get right.
     found_mean = posterior.mean[member, shown]
-    mean_error = _relative(found_mean, mean, np.maximum(np.abs(mean), noise * unit))
-    noise_error = _relative(posterior.noise_sd[member], expected.noise_sd, noise)
+    mean_error = relative_error(found_mean, mean, np.maximum(np.abs(mean), noise * unit))
+    noise_error = relative_error(posterior.noise_sd[member], expected.noise_sd, noise)
     if expected.noise_sd < np.inf:
-        se_error = _relative(posterior.se[member, shown], expected.noise_sd * spread, noise * unit)
+        se_error = relative_error(posterior.se[member, shown], expected.noise_sd * spread, noise * unit)
     else:  # the standard errors are infinite, so they are compared per unit of noise
         variance = np.einsum("ij,ij->i", posterior.slope_root[member], posterior.slope_root[member])
         variance[0] += posterior.level_variance[member]
-        se_error = _relative(np.sqrt(variance[shown]), spread, unit)
+        se_error = relative_error(np.sqrt(variance[shown]), spread, unit)
     se_error = max(se_error, noise_error)
 
     # First-order bounds on what one rounding error in each value of the data can do.
     reach = np.linalg.norm(target) + np.abs(expected.mean) @ expected.sizes
-    fit_slack = _TOLERANCE * (reach + expected.condition * expected.residual)
+    fit_slack = TOLERANCE * (reach + expected.condition * expected.residual)
     uncentred_unit = np.maximum(unit, np.linalg.norm(expected.root[shown], axis=1))
     if layout.intercept:  # it is a difference from the target's mean, and has that one's rounding under any prior
         uncentred_unit[0] = max(uncentred_unit[0], batch.weight**-0.5)
     fitted_error = np.linalg.norm(data[:, : len(shown)][:, shown] @ (found_mean - expected.mean[shown]))
     within_rounding = (
-        _relative(found_mean, mean, uncentred_unit) <= fit_slack
+        relative_error(found_mean, mean, uncentred_unit) <= fit_slack
         and fitted_error <= fit_slack
-        and se_error <= _TOLERANCE * (expected.condition + (reach / noise if noise else 0.0))
-        and _relative(posterior.dof[member], expected.dof, batch.count) <= _MOMENT_TOLERANCE
+        and se_error <= TOLERANCE * (expected.condition + (reach / noise if noise else 0.0))
+        and relative_error(posterior.dof[member], expected.dof, batch.count) <= MOMENT_TOLERANCE
     )
-    return Agreement(_digits(mean_error), _digits(se_error), bool(within_rounding))
+    return Agreement(digits(mean_error), digits(se_error), bool(within_rounding))

@@ -9,10 +9,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from streamblr.checks.agreement import Agreement, agreement, differing_columns, is_collinear, same_counts
+from streamblr.checks.agreement import Agreement, agreement, differing_rows, is_collinear
 from streamblr.checks.batch import Batch
+from streamblr.checks.keyed_agreement import KeyedCheck
 from streamblr.design.chunks import Chunk, Encoded, encode
-from streamblr.design.columns import listing
 from streamblr.design.labels import printable
 from streamblr.design.settings import MissingWords
 from streamblr.errors import UsageError, names_unknown_arguments
@@ -35,6 +35,7 @@ from streamblr.summaries.summary import FADED
 LEAST_DIGITS = 3
 _SLICE_CELLS = 1 << 17
 _FINDINGS_SHOWN = 20
+_BEYOND_ROUNDING = "the posterior differs from the batch formula's by more than rounding can explain"
 
 
 class Verifiable(Protocol):
@@ -61,6 +62,7 @@ class Verdict:
     differences: list[str] = field(default_factory=list)  # between the model's numbers and the batch's
     undetermined: int = 0  # groups that have no coefficients to compare
     unknown_noise: int = 0  # groups, or the one model, whose standard errors are infinite
+    se_sample: int | None = None  # how many of a keyed model's standard errors were compared, unless all were
 
     @property
     def agrees(self) -> bool:
@@ -78,6 +80,8 @@ class Verdict:
         digits = f"{self.mean_digits:.1f} in the means, {self.se_digits:.1f} in the standard errors"
         lines = [f"{self.rows:,} rows in {self.files:,} files {rows}", *_listed(self.problems)]
         lines += [f"Digits that agree with the batch formula: {digits}", *_listed(self.differences)]
+        if self.se_sample:
+            lines.append(f"Every mean was compared, and a sample of {self.se_sample:,} standard errors")
         if self.undetermined:
             lines.append(f"Undetermined groups, of which only the rows' moments were compared: {self.undetermined:,}")
         if self.unknown_noise:
@@ -118,24 +122,24 @@ class _Batches:
     """For each group, a batch for each view of its summary, over the levels that the model has for it."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
+        self.snapshot = snapshot
         self.by_place: dict[tuple[int, int], list[Batch]] = {}
         self.unknown_keys: set[str] = set()
         self.unknown_levels: Counter[str] = Counter()
 
     def add(self, chunk: Chunk) -> int:
-        encoded = encode(self._snapshot.design, chunk)
+        encoded = encode(self.snapshot.design, chunk)
         block = encoded.block
         groups = [np.arange(len(block))] if encoded.groups is None else members_of(encoded.groups, len(encoded.keys))
         for key, rows in zip(encoded.keys, groups, strict=False):
-            if (place := self._snapshot.place(key))[0] < 0:
+            if (place := self.snapshot.place(key))[0] < 0:
                 self.unknown_keys.add(key)
             else:
                 self._add_rows(place, encoded, rows)
         return len(block)
 
     def _add_rows(self, place: tuple[int, int], encoded: Encoded, rows: Indices) -> None:
-        fit, design, block = self._snapshot.fits[place[0]], self._snapshot.design, encoded.block
+        fit, design, block = self.snapshot.fits[place[0]], self.snapshot.design, encoded.block
         features, shown = fit.features, fit.posterior.shown[fit.members(place[1]).start, 1:]
         width = features.count + len(design.targets)
         if place not in self.by_place:
@@ -167,11 +171,8 @@ def _compare_rows(fit: Fit, group: int, batches: list[Batch]) -> str | None:
     layout, settings = fit.features.layout, fit.features.design.settings
     names = [*layout.terms[1:], *settings.target_names]
     for view, batch in enumerate(batches):
-        if not same_counts(fit.summary[group, view], batch):
-            return "the sources' rows differ from the model's in their number, weights or times"
-        if (columns := np.flatnonzero(differing_columns(fit.summary[group, view], batch, layout))).size:
-            differing = list(dict.fromkeys(names[column] for column in columns))
-            return f"the sources' values differ from the model's in {listing(differing, 5)}"
+        if fault := differing_rows(fit.summary[group, view], batch, layout, names):
+            return fault
     return None
 
 
@@ -182,13 +183,15 @@ def _compare_posteriors(fit: Fit, group: int, batch: Batch, found: list[Agreemen
         if posterior.determined[member]:
             found.append(agreement(posterior, member, batch))
             if not found[-1].within_rounding:
-                fault = "the posterior differs from the batch formula's by more than rounding can explain"
+                fault = _BEYOND_ROUNDING
         elif not is_collinear(posterior, member, batch):
             fault = "the model is undetermined, and the batch formula is not"
     return fault
 
 
-def _compare(snapshot: Snapshot, batches: _Batches, verdict: Verdict) -> None:
+def _compare(batches: _Batches, verdict: Verdict) -> list[Agreement]:
+    snapshot = batches.snapshot
+    verdict.problems += [f"the model has no group {key!r}" for key in sorted(batches.unknown_keys)]
     found: list[Agreement] = []
     for number, fit in enumerate(snapshot.fits):
         for group, key in enumerate(fit.keys):
@@ -205,8 +208,18 @@ def _compare(snapshot: Snapshot, batches: _Batches, verdict: Verdict) -> None:
                 verdict.undetermined += 1
             elif np.isinf(fit.posterior.noise_sd[members]).any():
                 verdict.unknown_noise += 1
-    verdict.mean_digits = min((one.mean_digits for one in found), default=0.0)
-    verdict.se_digits = min((one.se_digits for one in found), default=0.0)
+    return found
+
+
+def _compare_keyed(check: KeyedCheck, verdict: Verdict) -> list[Agreement]:
+    verdict.differences += check.differences()
+    found, posterior = check.agreements(), check.posterior
+    if not verdict.differences and not all(one.within_rounding for one in found):
+        verdict.differences.append(_BEYOND_ROUNDING)
+    verdict.unknown_noise = int(np.isinf(posterior.noise_sd).any())
+    if found and len(check.sampled) < posterior.shown[0].sum():
+        verdict.se_sample = len(check.sampled) * len(found)
+    return found
 
 
 @names_unknown_arguments
@@ -224,16 +237,15 @@ def verify(
     snapshot, ledger = model.snapshot(summaries=True, missing_values=missing_values), model.ledger
     if not snapshot.rows:
         raise UsageError("The model has no rows yet, so there is nothing to verify. Fit it first.")
-    if isinstance(snapshot, KeyedSnapshot):
-        raise UsageError("`verify()` does not take a model with a bar or a large category.")
     text = {"encoding": encoding, "delimiter": delimiter, "decimal": decimal, "date_format": date_format}
     options = text_options(ledger.options, text, snapshot.design.settings.missing_values)
     return _verify(snapshot.require_determined(), ledger, Scan(discover(sources, known=ledger.paths).sources, options))
 
 
 @serial_blas
-def _verify(snapshot: Snapshot, ledger: Ledger, scan: Scan) -> Verdict:
-    design, verdict, batches = snapshot.design, Verdict(model_rows=snapshot.rows), _Batches(snapshot)
+def _verify(snapshot: AnySnapshot, ledger: Ledger, scan: Scan) -> Verdict:
+    design, verdict = snapshot.design, Verdict(model_rows=snapshot.rows)
+    batches = KeyedCheck(snapshot) if isinstance(snapshot, KeyedSnapshot) else _Batches(snapshot)
     for source, number in _counted(ledger, scan.inputs, verdict):
         entry = None if number is None else ledger.entries[number]
         held_back = entry is not None and entry.tail in (Tail.CUT, Tail.WAITING)
@@ -247,6 +259,7 @@ def _verify(snapshot: Snapshot, ledger: Ledger, scan: Scan) -> Verdict:
         verdict.problems.append("rows that came from events, pipes or tables in memory must be among the sources too")
     for name, count in (+batches.unknown_levels).items():
         verdict.problems.append(f"{count:,} rows have a level of {name!r} that the model lacks")
-    verdict.problems += [f"the model has no group {key!r}" for key in sorted(batches.unknown_keys)]
-    _compare(snapshot, batches, verdict)
+    found = _compare_keyed(batches, verdict) if isinstance(batches, KeyedCheck) else _compare(batches, verdict)
+    verdict.mean_digits = min((one.mean_digits for one in found), default=0.0)
+    verdict.se_digits = min((one.se_digits for one in found), default=0.0)
     return verdict
