@@ -95,4 +95,4 @@ class LevelSums:
         found = ~np.all(np.abs(self.with_values - other.with_values) <= np.outer(slack, value_norms), axis=1)
         errors = (self.among - other.among).tocoo()
         found[errors.row[~(np.abs(errors.data) <= slack[errors.row] * level_norms[errors.col])]] = True
-        return found
+        return np.asarray(found)
