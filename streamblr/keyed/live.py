@@ -54,7 +54,6 @@ class LiveFactor:
         self._largest, self._others = problem.crossing.largest, problem.crossing.others
         self._owns, self._mix = [np.array(key.own) for key in problem.layout.keys], problem.mix
         self._size, self._levels = factor.blocks.shape[1:]
-        self._origin = float(problem.summary.origin[problem.target_column])
         counts = [len(problem.summary.keys[i]) for i in self._others]
         room = [room_for_levels(n, problem.stated.flat[i]) for i, n in zip(self._others, counts, strict=True)]
         self._scales = Scales(factor.scales.roots, np.add(counts, room).tolist())
@@ -121,8 +120,9 @@ class LiveFactor:
         self._rest.update(x, y)
 
     def _line(self, point: Point) -> Line:
+        """The point's target is 0 before its origin is subtracted, so the line is minus the residual."""
         solution, row, normals = self._solution, self._row(point), {}
-        offset = self._origin
+        offset = 0.0
         for key in (key for key, unseen in enumerate(point.unseen) if unseen):
             weights = point.values[self._owns[key]] @ solution.stored_roots[key]
             offset += float(weights @ solution.unseen_means[key])
