@@ -53,6 +53,7 @@ from streamblr.results.keyed import AnySnapshot
 from streamblr.results.level_effects import LevelEffects, level_effects
 from streamblr.results.population import population_components
 from streamblr.results.predictions import predict_table
+from streamblr.results.unseen import UnseenLevels
 from streamblr.runtime.interrupts import finish
 from streamblr.runtime.lazy import needing_extra
 from streamblr.runtime.locks import fork_safe_lock
@@ -231,26 +232,35 @@ class Model(Results):
                     return stack.posterior.predict_plain(stack.plain(data), group)
                 except NOT_PLAIN:
                     if not self._holds_columns(data):
-                        return self._predict([data])[0]
+                        return self._predict([data], warn=False)[0]
         elif isinstance(data, list | tuple):
-            with self._lock:
-                each = self._predict(list(data))
-            mean, se, se_mean, dof = (np.array([one[i] for one in each], float) for i in range(4))
-            return Prediction(mean, se, se_mean, dof if dof.ndim == mean.ndim else dof[:, None])
+            return self.predict_rows(data, warn=True)
         batches = Batches.of(data, self.settings.missing_values)
         with self._lock:
             snapshot = (self._learned or self._fresh(frames.design_for_features(self.settings, batches))).snapshot()
         return predict_table(snapshot, batches)
+
+    def predict_rows(self, rows: Sequence[Row], *, warn: bool) -> Prediction:
+        """`predict` for a list of dicts. To a server unseen levels are routine, so it does not `warn` of them."""
+        with self._lock:
+            each = self._predict(list(rows), warn=warn)
+        mean, se, se_mean, dof = (np.array([one[i] for one in each], float) for i in range(4))
+        return Prediction(mean, se, se_mean, dof if dof.ndim == mean.ndim else dof[:, None])
 
     def _holds_columns(self, data: Row) -> bool:
         """Whether a dict is a table. A list of numbers under a vector's name is one row's value."""
         vectors = [name for name, column in self._current().design.inputs.items() if column.width and name in data]
         return is_table(data) and not any(np.ndim(data[name][:1]) == 1 for name in vectors if len(data[name]))
 
-    def _predict(self, rows: list[Row]) -> list[Prediction]:
+    def _predict(self, rows: list[Row], *, warn: bool) -> list[Prediction]:
         store = self._store_for(rows)
         predict = store.predict if isinstance(store, KeyedStore) else partial(answers.predict, store)
-        return list(map(predict, events.parse_all(store.design, rows, learning=False)))
+        each = list(map(predict, parsed := events.parse_all(store.design, rows, learning=False)))
+        if warn:
+            levels = store.unseen_levels if isinstance(store, KeyedStore) else partial(answers.unseen_levels, store)
+            if unseen := UnseenLevels.of(map(levels, parsed)):
+                log.warning(str(unseen))
+        return each
 
     def sample(self, n: int = 1, seed: Seed = None, at: Row | Sequence[Row] | None = None) -> Array:
         """`n` draws of the coefficients, of shape (n, p).

@@ -335,6 +335,11 @@ class SequentialPosterior(Results):
         mean, se, se_mean, dof = np.transpose(each)
         return Prediction(mean, se, se_mean, self._solver.penalty.reported_dof(dof))
 
+    def lacks(self, group: int, feature: int) -> bool:
+        """Whether a group that has just predicted is without a coefficient for one of the others' levels."""
+        with self._lock:
+            return self._solver.lacks(group, feature)
+
     def predict_plain(self, x: Array, group: int) -> Prediction:
         """`predict` with no lock and a trusted row `x`, for an owner that has its own lock."""
         if self._rows_left <= 0:

@@ -101,6 +101,8 @@ def _columns(settings: Settings, describe: Describe) -> dict[str, Column]:
         column = described.get(name, Column(Kind.CATEGORY))
         if name in clocks and not (column and column.kind is Kind.TIME):
             column = Column(Kind.TIME)
+        elif column is None and name not in numeric and settings.prior.names_level_of(name):
+            column = Column(Kind.CATEGORY)
         elif column is None or (name in numeric and column.kind is Kind.CATEGORY):
             column = Column(Kind.TIME if name == settings.time else Kind.NUMBER)
         if column.width and (name in numeric or any(len(t) > 1 and (name, True) in t for t, _ in settings.all_terms)):

@@ -19,6 +19,19 @@ def predict(store: GroupStore, event: Event) -> Prediction:
     return stack.posterior.predict(x, unseen, group)
 
 
+def unseen_levels(store: GroupStore, event: Event) -> dict[str, str]:
+    """By column, the event's key or else those of its levels that its regression lacks."""
+    by, key = store.design.settings.by, store.key(event.key)
+    if by is not None and key not in store.places:
+        return {by: event.key}
+    (stack, group), found = store.find(key), dict[str, str]()
+    for i, (term, (level, _)) in enumerate(zip(store.design.sparse, event.levels, strict=True)):
+        code = stack.features.code(i, level)
+        if code < 0 or (by is not None and stack.posterior.lacks(group, stack.features.starts[i] + code)):
+            found[term.key] = ":".join(level)
+    return found
+
+
 def draw(store: GroupStore, events: Sequence[Event], count: int, random: np.random.Generator) -> Array:
     """(targets, count, rows). Rows of one group share each draw, also of a level that has only its prior."""
     means = np.empty((len(store.design.targets), count, len(events)))

@@ -7,9 +7,15 @@ import numpy as np
 from streamblr.inference.automatic import rule
 from streamblr.inference.automatic.search import TINY, Fit, maximise
 from streamblr.inference.penalty import Penalty, Tuning
-from streamblr.linalg.arrays import Array, Indices
-from streamblr.linalg.block_update import block_update
+from streamblr.linalg.arrays import Array, Indices, Mask
+from streamblr.linalg.block_update import block_update, retriangulated
 from streamblr.summaries.summary import Summary
+
+
+def _beyond_flat(factor: Array, flat: Mask) -> Array:
+    """The target's squares that the flat coefficients leave."""
+    order = np.argsort(np.append(~flat, True), kind="stable")
+    return np.asarray((retriangulated(factor[:, order[:, None], order])[:, flat.sum() :, -1] ** 2).sum(axis=1))
 
 
 def _noise_sd(penalty: Penalty, data: Summary) -> Array:
@@ -48,8 +54,11 @@ def _noise_sd(penalty: Penalty, data: Summary) -> Array:
     large, large_value = maximise(objective, high, low, high)
     best = np.where(small_value > large_value + 1e-6, small[:, 0], large[:, 0])
     # The coefficients can absorb so few rows whole. The evidence then peaks at no noise, which they do not show.
-    collapsed = usable[:, 0] & (dof <= proper) & (best < high[:, 0] + np.log(1e-6))
-    cautious = high[:, 0] - np.log(np.maximum(dof, 1.0) * (np.maximum(dof, 1.0) + 1))
+    # What a flat coefficient explains says nothing of the noise, unless it leaves only rounding error to go by.
+    left = _beyond_flat(factor, penalty.flat[layout.shown]) if (dof <= proper).any() else total
+    ceiling = high[:, 0] + np.log(np.divide(left, total, out=np.ones(count), where=left > 1e-28 * total))
+    collapsed = usable[:, 0] & (dof <= proper) & (best < ceiling + np.log(1e-6))
+    cautious = ceiling - np.log(np.maximum(dof, 1.0) * (np.maximum(dof, 1.0) + 1))
     return np.asarray(np.exp(np.where(collapsed, cautious, best) / 2))
 
 

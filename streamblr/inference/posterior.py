@@ -316,9 +316,29 @@ class Posterior:
         variance = np.einsum("jn,jn->n", whitened, whitened) + self.level_variance[member]
         return fitted + self.factor.mean[member, -1], variance
 
+    @cached_property
+    def fixed_averages(self) -> Array:
+        """(b, 1 + categorical terms): for each fixed term, the average of its levels' uncentred effects.
+
+        An unseen level has no prior to be predicted from, so it is taken for the average level.
+        """
+        layout = self.penalty.layout
+        averages = np.zeros((len(self.rows), 1 + len(layout.categorical)))
+        for family in layout.fixed:
+            levels = self.shown & np.append(False, layout.families == family)
+            averages[:, family] = self.uncentred_mean.sum(axis=1, where=levels) / np.maximum(levels.sum(axis=1), 1)
+        return averages
+
+    def effect_of(self, column: Unseen, member: int | Indices) -> tuple[Array, Array]:
+        """What a column that has no coefficient adds to the line: a mean, and an SD relative to the noise."""
+        shift, sd = self.penalty.effect_of(column, self.tuning, member)
+        if column.family in self.penalty.layout.fixed:
+            shift = np.where(np.isinf(sd), self.fixed_averages[member, column.family] * column.value, shift)
+        return shift, sd
+
     def add_unseen(self, mean: Array, variance: Array, rows: Indices, column: Unseen, member: int | Indices) -> None:
         """Add to some `rows` of what `line` gave the effect of a column that has no coefficient."""
-        shift, sd = self.penalty.effect_of(column, self.tuning, member if isinstance(member, int) else member[rows])
+        shift, sd = self.effect_of(column, member if isinstance(member, int) else member[rows])
         mean[rows] += shift
         variance[rows] += sd**2
 

@@ -122,6 +122,9 @@ class Prior:
         stated = (value for value in self.arguments().values() if isinstance(value, dict))
         return list(dict.fromkeys(name for value in stated for name in value))
 
+    def names_level_of(self, column: str) -> bool:
+        return any(name.startswith(f"{column}=") for name in self.names())
+
     def unmatched(self, layout: Layout) -> list[str]:
         """The names in this prior that are no coefficient or term of the layout."""
         if not self.by_name:
@@ -134,6 +137,11 @@ class Prior:
         """Every name must be known, or be that of a level, which may yet come."""
         levels = tuple(layout.identity(f"{term.split(':')[0]}=") for term in layout.categorical)
         if unknown := [name for name in self.unmatched(layout) if not layout.identity(name).startswith(levels)]:
+            if (column := unknown[0].partition("=")[0]) in layout.terms[1:]:
+                raise UsageError(
+                    f"The prior names the level {unknown[0]!r}, but {column!r} holds numbers or nothing at all. "
+                    f"To give it levels, name it in `categorical=`."
+                )
             terms = ", ".join(map(repr, dict.fromkeys([*layout.terms[layout.shown], *layout.categorical])))
             raise UsageError(f"The prior names {unknown[0]!r}, which is none of the terms {terms}.")
 

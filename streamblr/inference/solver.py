@@ -15,6 +15,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -239,6 +240,9 @@ class Solver:
     def _penalty_of(self, group: int) -> Penalty:
         return self.penalty.for_columns(self.schedules[group, None, DORMANT:] != 0)
 
+    def lacks(self, group: int, feature: int) -> bool:
+        return bool(self._penalty_of(group).absent[0, feature])
+
     def release(self, groups: Which) -> None:
         """After a block: the prior will be tuned to all the rows."""
         if isinstance(groups, slice):
@@ -355,12 +359,18 @@ class Solver:
                 self._faded_priors[group] = penalty.factor(self._tuning_of(group), None).cells
             priors = self._faded_priors[group]
         if penalty.layout.grouped and status < QUICK and (unknowable := self._penalty_of(group).unknowable[0]).any():
-            extra = [math.inf if len(x) == len(unknowable) and x[unknowable].any() else 0.0] * targets
+            layout, lacking = penalty.layout, np.flatnonzero(unknowable & (x != 0)) if len(x) == len(unknowable) else ()
+            absent = [Unseen(layout.names[1 + j], x[j], layout.terms[1 + j], layout.families[j]) for j in lacking]
+            unseen = [*unseen, *absent]
         elif targets == 1 and not store.forgetting:
             self.cells[group, 0, STATUS] = QUICK
         for column in unseen:
+            if column.family in penalty.layout.fixed:  # its effect depends on the other levels'
+                effect_for = partial(self.posterior(store, group).effect_of, column)
+            else:
+                effect_for = partial(penalty.effect_of, column, self.tuning.each(lambda values: values[group]))
             for target in range(targets):
-                effect, sd = penalty.effect_of(column, self.tuning.each(lambda values: values[group]), target)
+                effect, sd = effect_for(target)
                 shift[target], extra[target] = shift[target] + float(effect), extra[target] + float(sd) ** 2
         moments: list[tuple[float, ...]] = []
         for target in range(targets):

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamblr.design.kinds import column_of_value, is_null
-from streamblr.design.labels import label
+from streamblr.design.labels import LONGEST_LABEL, identity, label
 from streamblr.errors import DataError
 
 
@@ -50,9 +50,19 @@ def _from_list(values: list[Any]) -> pa.Array:
             return pa.array([None if row is None else list(row) for row in values], pa.list_(pa.float64(), width))
         if len(forms) <= 1 or {kind for kind, _ in forms} in ({int, float}, {str, bytes}):
             return pa.array(values)
-    return pa.array([None if value is None else _as_text(value) for value in values], pa.string())
+    return pa.array(_as_texts(values), pa.string())
 
 
-def _as_text(value: object) -> str:
-    """1 and 1.0 are one value, so they must not turn into two spellings, which would be two levels."""
-    return str(label(value) if isinstance(value, float | np.floating | Decimal) else value)
+def _as_texts(values: list[Any]) -> list[str | None]:
+    """1, 1.0 and True are one value, so they must not add a spelling of it, which would be another level."""
+    texts = dict.fromkeys(value for value in values if isinstance(value, str))
+    written = [str(label(text)) for text in texts if text.isascii() and len(text) <= LONGEST_LABEL]
+    spellings = {identity(text): text for text in written}
+
+    def as_text(value: object) -> str:
+        if not isinstance(value, int | float | Decimal | np.integer | np.floating | np.bool_):
+            return str(value)
+        text = str(label(value))
+        return text if text in texts else spellings.setdefault(identity(text), text)
+
+    return [None if value is None else as_text(value) for value in values]

@@ -180,5 +180,9 @@ class KeyedStore:
     def predict(self, event: Event) -> Prediction:
         return self._current().predict(KeyedEvent.of(self.design, event))
 
+    def unseen_levels(self, event: Event) -> dict[str, str]:
+        each = enumerate(zip(keys_of(self.design).layout.keys, KeyedEvent.of(self.design, event).levels, strict=True))
+        return {key.name: ":".join(level) for i, (key, level) in each if self.epoch.known(i, level) is None}
+
     def draw(self, events: Sequence[Event], count: int, random: np.random.Generator) -> Array:
         return self._current().draw([KeyedEvent.of(self.design, event) for event in events], count, random)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 
@@ -12,6 +13,16 @@ class UnseenLevels:
 
     rows: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, rows: Iterable[Mapping[str, str]]) -> UnseenLevels:
+        """From each row's unseen levels, by column."""
+        found = cls()
+        for row in rows:
+            for column, level in row.items():
+                found.rows[column] += 1
+                found.examples.setdefault(column, level)
+        return found
 
     def __add__(self, other: UnseenLevels) -> UnseenLevels:
         return UnseenLevels(self.rows + other.rows, other.examples | self.examples) if other else self

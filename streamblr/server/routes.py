@@ -50,7 +50,7 @@ def _intervals(model: Model, body: bodies.Predict) -> list[dict[str, Any]]:
         reach = _reach(body.level, dof) * float(se)
         each = [[value if math.isfinite(value) else None for value in (mean, se, mean - reach, mean + reach)]]
     else:
-        found = model.predict(body.rows)
+        found = model.predict_rows(body.rows, warn=False)
         with np.errstate(all="ignore"):
             each = jsonable(np.stack([found.mean, found.se, *found.interval(body.level)], axis=1))
     return [dict(zip(_FIELDS, values, strict=True)) for values in each]

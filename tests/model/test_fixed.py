@@ -4,6 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
+from scipy.linalg import null_space
+from scipy.optimize import minimize_scalar
+from scipy.stats import multivariate_normal
 
 import streamblr
 from streamblr import Model, UndeterminedError, UsageError
@@ -83,3 +86,42 @@ def test_contradictions_are_refused():
         fit("y ~ fixed(state) + state", frame)
     with pytest.raises(UsageError, match=r"fixed\(\) takes one argument"):
         Model(formula="y ~ fixed(state, year)")
+
+
+@pytest.mark.parametrize("prior", [{}, {"ridge": 1.0}, {"prior_precision": 1.0}], ids=str)
+@pytest.mark.parametrize("right", ["fixed(state) * x", "0 + fixed(state) + x"])
+def test_an_unseen_level_is_predicted_as_the_average_one(right, prior):
+    model = fit(f"y ~ {right}", panel(), **prior)
+    average = model.predict([{"state": state, "x": 3.0} for state in ("CA", "NY", "TX", "WY")]).mean.mean()
+    for new in {"state": "AK", "x": 3.0}, {"state": ["AK"], "x": [3.0]}:
+        close(model.predict(new).mean, average)
+        assert model.predict(new).se == np.inf
+    if not prior and model.names[0] == "intercept":
+        close(average, model.mean[0] + 3 * model.mean[model.names.index("x")])
+
+
+def test_a_level_that_a_group_lacks_is_predicted_as_its_average_one():
+    frame = panel().query("year != 2020 or state != 'WY'")
+    model = fit("y ~ fixed(state) * x", frame, by="year", ridge=1.0)
+    average = model.predict([{"state": state, "x": 3.0, "year": 2020} for state in ("CA", "NY", "TX")]).mean.mean()
+    for state in "WY", "AK":
+        for new in {"state": state, "x": 3.0, "year": 2020}, {"state": [state], "x": [3.0], "year": [2020]}:
+            close(model.predict(new).mean, average)
+            assert model.predict(new).se == np.inf
+
+
+@pytest.mark.parametrize(("offset", "form"), [(0, {}), (1e9, {}), (0, {"max_coefficients": 20})], ids=str)
+def test_the_noise_maximises_the_evidence_whatever_the_fixed_levels_explain(offset, form):
+    random = np.random.default_rng(0)
+    h, g, w = random.integers(0, 4, 30), random.integers(0, 8, 30), random.uniform(0.5, 2, 30)
+    y = h + random.normal(size=30)
+    contrasts = null_space(np.eye(4)[h].T)
+    pooled = np.column_stack([np.eye(8)[g], np.eye(32)[8 * h + g]])
+
+    def deviance(sd):
+        covariance = contrasts.T @ (pooled @ pooled.T + np.diag(sd**2 / w)) @ contrasts
+        return -multivariate_normal(cov=covariance).logpdf(contrasts.T @ y)
+
+    frame = pd.DataFrame({"h": h, "g": g, "w": w, "y": y + offset})
+    model = fit("y ~ fixed(h) * C(g)", frame, weight="w", prior_precision=1.0, **form)
+    close(model.noise_sd, minimize_scalar(deviance, bounds=(0.01, 100)).x, rtol=1e-3)

@@ -156,3 +156,46 @@ def test_a_number_in_a_mixed_list_is_one_level_whatever_its_type():
     events.update_many(rows)
     assert streamblr.fit(rows, target="y", categorical="c").names == events.names
     assert events.names == ["intercept", "c=1", "c=2.5", "c=a"]
+
+
+@pytest.mark.parametrize(
+    ("levels", "count"),
+    [((True, 1, 0, False), 2), ((1.0, np.True_, 2), 2), ((True, "01", 1, "a"), 2), (("1", "01", 1), 2)],
+)
+def test_a_typed_value_in_a_list_adds_no_spelling(levels, count):
+    assert len(streamblr.fit(table(*levels), target="y", features="c", categorical="c").names) == 1 + count
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"formula": "price ~ city * area + C(floor)"},
+        {"formula": "price ~ (area | city) + (1 | floor)"},
+        {"formula": "price ~ city", "by": "floor"},
+        {"formula": "price ~ city", "by": "floor", **STATED},
+    ],
+    ids=["dense", "keyed", "pooled groups", "separate groups"],
+)
+def test_a_list_counts_unseen_levels_as_a_table_does_and_one_dict_is_quiet(options, caplog):
+    model = streamblr.fit(houses()[lambda f: (f.floor != 1) | (f.city != "Oslo")], **options)
+    later = houses(10).assign(city=["Molde"] * 3 + ["Oslo"] * 7, floor=[1] * 9 + [99])
+    rows = later.to_dict("records")
+    caplog.clear()
+    model.predict(rows[0])
+    model.predict_rows(rows, warn=False)
+    assert not caplog.messages
+    model.predict(later)
+    model.predict(rows)
+    of_table, of_list = (set(text.removesuffix(".").partition(": ")[2].split("; ")) for text in caplog.messages)
+    assert of_list == of_table
+
+
+def test_a_prior_may_name_a_level_of_a_column_that_is_empty_so_far():
+    model = Model("y", prior={"*": {"sd": 1}, "c=a": {"mean": 5, "sd": 1e-3}})
+    with pytest.raises(DataError, match="'c' is missing"):
+        model.update({"c": None, "y": 1.0})
+    model.update_table(table(None))
+    model.update_table(table("a", "b"))
+    close(model.mean[model.names.index("c=a")], 5, rtol=1e-3)
+    with pytest.raises(streamblr.UsageError, match=r"'c' holds numbers or nothing at all.*`categorical=`"):
+        Model("y", prior={"c=a": {"sd": 1}}).update_table({"c": np.full(3, np.nan), "y": np.ones(3)})

@@ -194,7 +194,10 @@ def tune(problem: Problem) -> Folded:
         from scipy.optimize import minimize_scalar
 
         def deviance(log_noise: float) -> float:
-            folded = search.run(math.exp(log_noise))
+            try:
+                folded = search.run(math.exp(log_noise))
+            except UndeterminedError:  # so little noise that the prior is lost in rounding: lead the search upward
+                return 1e100 * (top + 6 - log_noise)
             return search.deviance(search.shapes, folded)
 
         size = np.linalg.norm(problem.total_rows[:, -1]) / math.sqrt(problem.summary.total.count[FADED])
