@@ -65,15 +65,32 @@ def _survey(problem: Problem, component: Component) -> Survey:
     return Survey.of(squares[None], *(np.array([figure]) for figure in figures))
 
 
+def _most_for_a_bar(problem: Problem) -> float:
+    """While the coefficients can absorb every row, the evidence may peak at no noise, which the rows do not show.
+
+    A bar's variance is then at most the noise's times the rows. lme4 refuses such data, where a stream must begin.
+    """
+    rows, effects = problem.summary.rows, sum(key.pivots.size for key in problem.summary.keys)
+    is_short = rows <= effects + len(problem.columns) and np.isnan(problem.stated.noise_sd).any()
+    return float(rows) if is_short else _MOST_VARIANCE
+
+
+def is_hidden(problem: Problem, component: Component) -> bool:
+    """Whether flat coefficients take all that a bar's only level shows, so that no row bears on its variances."""
+    own = np.array(problem.layout.keys[component.key].own)[component.columns]
+    is_alone = len(problem.summary.keys[component.key]) == 1 and not component.caution
+    return is_alone and all(column in problem.columns and problem.stated.is_flat(column) for column in own)
+
+
 def components(problem: Problem) -> list[Component]:
-    bars, plain = list[Component](), list[Component]()
+    bars, plain, most = list[Component](), list[Component](), _most_for_a_bar(problem)
     for i, (key, sds) in enumerate(zip(problem.layout.keys, problem.stated.level_sds, strict=True)):
         learned, bar_of = np.flatnonzero(np.isnan(sds)), np.array(key.bars)
         least = _LEAST_SHARE * len(problem.summary.keys[i]) / problem.summary.total.count[FADED]
         for own in learned:
             columns = np.array([own]) if bar_of[own] == PLAIN else learned[bar_of[learned] == bar_of[own]]
             if own == columns[0]:
-                found = Component(i, columns, _basis(problem, i, columns), 1.0, min(least, 1e-6), _MOST_VARIANCE)
+                found = Component(i, columns, _basis(problem, i, columns), 1.0, min(least, 1e-6), most)
                 (plain if bar_of[own] == PLAIN else bars).append(found)
     if not plain:
         return bars

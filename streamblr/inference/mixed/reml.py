@@ -16,7 +16,7 @@ import scipy.linalg
 from streamblr.errors import UndeterminedError
 from streamblr.inference.automatic.hyperprior import log_density
 from streamblr.inference.automatic.levels import unseen_strengths
-from streamblr.inference.mixed.components import Component, components
+from streamblr.inference.mixed.components import Component, components, is_hidden
 from streamblr.inference.mixed.numeric import numeric_prior
 from streamblr.inference.mixed.problem import Problem
 from streamblr.inference.mixed.tuning import Folded, MixedTuning
@@ -58,9 +58,8 @@ class _Search:
         self._problem, self._components = problem, components(problem)
         self._numeric_root, self._flat_numeric = numeric_prior(problem)
         self.shapes = [math.sqrt(one.start) * np.eye(len(one.columns)) for one in self._components]
-        self._entries = [
-            (c, i, j) for c, one in enumerate(self._components) for i in range(len(one.columns)) for j in range(i + 1)
-        ]
+        sizes = [0 if is_hidden(problem, one) else len(one.columns) for one in self._components]
+        self._entries = [(c, i, j) for c, size in enumerate(sizes) for i in range(size) for j in range(i + 1)]
 
     def fold(self, shapes: list[Array], noise_sd: float) -> Folded:
         stated = self._problem.stated
@@ -137,7 +136,8 @@ class _Search:
         for component, shape, change in zip(self._components, self.shapes, changes, strict=True):
             lengths = (shape**2).sum(axis=0)
             growth = np.sqrt(np.maximum(1 + change.diagonal(), np.minimum(component.least / lengths, 1.0)))
-            moved.append(_ordered((shape + shape @ np.tril(change, -1)) * growth))
+            root = _ordered((shape + shape @ np.tril(change, -1)) * growth)
+            moved.append(root / np.sqrt(np.maximum((root**2).sum(axis=0) / component.most, 1.0)))
         return moved
 
     def run(self, noise_sd: float) -> Folded:
