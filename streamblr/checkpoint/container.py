@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ VERSION = 2
 MARK = b"streamblr-sha256:"
 _BLANK = b"0" * 64
 _ARRAY = "$array"
+_CELL_BYTES = 1 << 16
+_REPEATING = ["group", "target", "name", "rows", "noise_sd", "dof", "log_evidence"]
 _WAY_OUT = "Restore it from a copy, or fit again with `restart=True`."
 
 
@@ -36,21 +39,42 @@ class Checkpoint:
     journal: JournalPosition | None = None
 
 
-def _packed(state: dict[str, Any]) -> bytes:
-    """The state as compressed JSON, followed by the arrays that it points at."""
+def _packed(state: dict[str, Any]) -> list[memoryview]:
+    """The state as compressed JSON, followed by the arrays that it points at, which are not copied."""
     arrays: list[Any] = []
     count = 0
 
     def point_at(array: Any) -> dict[str, Any]:
         nonlocal count
         kind = "<f8" if array.dtype.kind == "f" else "<i8"
-        arrays.append(np.ascontiguousarray(array, kind).ravel().data)
+        arrays.append(np.ascontiguousarray(array, kind).ravel().view(np.uint8).data)
         count += array.size
         return {_ARRAY: [kind, count - array.size, *array.shape]}
 
     text = zlib.compress(json.dumps(state, default=point_at).encode(), 1)
     text += bytes(-len(text) % 8)
-    return b"".join([len(text).to_bytes(8, "little"), text, *arrays])
+    return [memoryview(len(text).to_bytes(8, "little") + text), *arrays]
+
+
+def _state_column(pieces: list[memoryview], rows: int) -> pa.ChunkedArray:
+    """The bytes, spread over the rows in large cells with nulls between them, so that pages stay small."""
+    runs: list[memoryview] = []
+    for is_small, run in groupby(pieces, lambda piece: len(piece) < _CELL_BYTES):
+        runs += [memoryview(b"".join(run))] if is_small else run
+    if len(runs) > rows:
+        runs = [memoryview(b"".join(runs))]
+    total, chunks, spare = sum(map(len, runs)), [], rows - len(runs)
+    counts = 1 + np.diff(np.cumsum([0, *map(len, runs)]) * spare // total)
+    for run, count in zip(runs, counts.tolist(), strict=True):
+        cuts = np.arange(count + 1) * -(-len(run) // _CELL_BYTES) // count * _CELL_BYTES
+        cuts = np.minimum(cuts, len(run))
+        parts = [
+            pa.py_buffer(np.packbits(cuts[1:] > cuts[:-1], bitorder="little")),
+            pa.py_buffer(cuts),
+            pa.py_buffer(run),
+        ]
+        chunks.append(pa.Array.from_buffers(pa.large_binary(), count, parts))
+    return pa.chunked_array(chunks)
 
 
 def _unpacked(blob: memoryview, version: int) -> dict[str, Any]:
@@ -86,18 +110,18 @@ def _digest_place(data: memoryview) -> int | None:
 
 
 def encode(checkpoint: Checkpoint) -> memoryview:
-    blob, columns = _packed(checkpoint.state | {"journal": checkpoint.journal}), dict(checkpoint.table)
+    pieces, columns = _packed(checkpoint.state | {"journal": checkpoint.journal}), dict(checkpoint.table)
     if not (rows := len(columns["name"])):  # a model with no group yet still needs a row for its state
         columns, rows = {name: pa.nulls(1, column.type) for name, column in columns.items()}, 1
-    cuts = np.arange(rows + 1, dtype=np.int64) * len(blob) // rows
-    columns["state"] = pa.Array.from_buffers(pa.large_binary(), rows, [None, pa.py_buffer(cuts), pa.py_buffer(blob)])
-    batch = pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
-    sink = pa.BufferOutputStream()
+    table = pa.Table.from_arrays([*columns.values(), _state_column(pieces, rows)], [*columns, "state"])
+    # A buffer that grows would be copied as it did. Memory that is never written costs nothing.
+    memory = np.empty(2 * table.get_total_buffer_size() + 256 * rows + (1 << 20), np.uint8)
+    sink = pa.FixedSizeBufferWriter(pa.py_buffer(memory))
     plain = {"compression": "none", "write_statistics": False, "store_schema": False}
-    with pq.ParquetWriter(sink, batch.schema, use_dictionary=list(columns)[:3], **plain) as writer:
-        writer.write_batch(batch, row_group_size=1 << 26)
+    with pq.ParquetWriter(sink, table.schema, use_dictionary=_REPEATING, **plain) as writer:
+        writer.write_table(table, row_group_size=1 << 26)
         writer.add_key_value_metadata({CHECKPOINT_KEY: str(VERSION), "streamblr.checksum": MARK + _BLANK})
-    data = memoryview(sink.getvalue()).cast("B")
+    data = memory[: sink.tell()].data
     at = _digest_place(data)
     assert at is not None
     data[at : at + len(_BLANK)] = _digest(data, at)

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from streamblr.design import buffers, values
 from streamblr.design.columns import Unfit
-from streamblr.design.kinds import STRINGS
+from streamblr.design.kinds import BYTES, STRINGS
 from streamblr.design.labels import LONGEST_LABEL, Apart, by_value, identity, label, name_of
 from streamblr.design.missing import MissingValues
 from streamblr.linalg.arrays import Indices, Mask
@@ -161,9 +161,11 @@ def _with_nulls_last(column: pa.Array) -> tuple[Indices, pa.Array]:
 def _labels_of(coded: values.Coded) -> tuple[pa.Array, bool]:
     """A label for each distinct value, and whether some may be alike or null."""
     found = coded.values
-    if found.type in STRINGS and not found.null_count:
+    if found.type in (*STRINGS, *BYTES) and not found.null_count:
         try:
             labels = _normalised(text := found.cast(TEXT))
+        except pa.ArrowInvalid:  # bytes that are no text, which the rule itself names
+            return of_texts(coded.labels(np.arange(len(found)))), True
         except ValueError as error:
             raise Unfit(f"{error}. Leave it out of `features=`, or correct it.") from None
         return _narrowed(labels), labels is not text or not coded.is_distinct

@@ -59,7 +59,7 @@ class Epoch:
         self._keys, self._rows_before = keys_of(design), sum(part.summary.rows for part in parts)
         # For each key, the levels that the events have brought, by what their spellings have in common.
         self.new_levels: list[dict[Level, Level]] = [{} for _ in self._keys.terms]
-        self._clock = self._clock_before = max((float(part.summary.total.clock[FADED]) for part in parts), default=0.0)
+        self._clock = self._clock_before = max((float(part.summary.tally.clock[FADED]) for part in parts), default=0.0)
         self.tunings: list[MixedTuning] | None = None  # to the rows before the events
         self._fit: tuple[int, KeyedFit] | None = None
         for event in events:

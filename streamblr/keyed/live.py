@@ -78,7 +78,7 @@ class LiveFactor:
             block[:, columns] = values
         elif level < self._levels:
             block[:, : self._size] = factor.blocks[..., level]
-            block[:, self._middle.stop :] = factor.coupling[..., level].T
+            block[:, self._middle.stop :] = factor.coupling.mix[..., level] @ factor.coupling.rows[..., level].T
             if self._others:
                 columns, values = factor.strips.of_level(level)
                 block[:, self._size + self._places[columns]] = values

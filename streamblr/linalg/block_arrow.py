@@ -20,6 +20,7 @@ from scipy.linalg import lapack
 
 from streamblr.linalg import triangles
 from streamblr.linalg.arrays import Array
+from streamblr.linalg.gram import level_slices
 from streamblr.linalg.strips import Strips
 from streamblr.runtime.lazy import cached_property
 
@@ -104,13 +105,37 @@ def fold_blocks(rows: Array, proper: Array) -> tuple[Array, Array, Array]:
     return top[:, :size], top[:, size:], work[size:].transpose(1, 0, 2)
 
 
+class Coupling(NamedTuple):
+    """Each level's rows over the numeric columns and the target, as a product that is never formed."""
+
+    mix: Array  # (q, q, levels)
+    rows: Array  # (p + 1, q, levels)
+
+    def times(self, vectors: Array, levels: slice = slice(None)) -> Array:
+        """From (b, p + 1), or (b, p) without the target, to (b, q, levels)."""
+        rows = self.rows[: vectors.shape[1], :, levels]
+        product = np.empty((len(vectors), *rows.shape[1:]))
+        for i in range(rows.shape[1]):
+            np.matmul(vectors, rows[:, i], out=product[:, i])
+        return mixed(self.mix[..., levels], product)
+
+    def transposed_times(self, vectors: Array) -> Array:
+        """From (b, q, levels) to (b, p + 1)."""
+        return np.tensordot(mixed(self.mix.transpose(1, 0, 2), vectors), self.rows, ([1, 2], [1, 2]))
+
+
+def mixed(matrices: Array, vectors: Array) -> Array:
+    """Each level's one of `matrices`, (q, q, levels), times its own `vectors`, (b, q, levels)."""
+    return np.asarray(matrices * vectors if len(matrices) == 1 else np.einsum("ijl,bjl->bil", matrices, vectors))
+
+
 @dataclass(frozen=True, eq=False)
 class BlockArrow:
     blocks: Array  # (q, q, levels)
     inverse_blocks: Array
     strips: Strips
     scales: Scales
-    coupling: Array  # (p + 1, q, levels)
+    coupling: Coupling
     middle: Array  # (m, m)
     across: Array  # (m, p + 1)
     corner: Array  # (p + 1, p + 1)
@@ -128,39 +153,45 @@ class BlockArrow:
     def misfit(self) -> float:
         return float(self.corner[-1, -1] ** 2)
 
-    def _less_known(self, largest: Array, others: Array, numeric: Array) -> Array:
-        """The levels' right-hand sides, less what the later unknowns give."""
-        known = np.tensordot(numeric, self.coupling[:-1], 1)
+    def _known(self, others: Array, numeric: Array) -> Array:
+        """What the later unknowns give to the levels' rows."""
+        known = self.coupling.times(numeric)
         if self.strips.width:
             known += self.strips.times(self.scales.after(others, transposed=True))
-        return np.asarray(np.subtract(largest, known, out=known))
+        return known
 
     def solve(self, right: Unknowns) -> Unknowns:
         """R^-1 right."""
         numeric = solve_rows(self.corner[:-1, :-1], right.numeric)
         others = solve_rows(self.middle, right.others - numeric @ self.across[:, :-1].T)
-        largest = np.einsum("ijl,bjl->bil", self.inverse_blocks, self._less_known(right.largest, others, numeric))
-        return Unknowns(largest, others, numeric)
+        return Unknowns(mixed(self.inverse_blocks, right.largest - self._known(others, numeric)), others, numeric)
 
     def whiten(self, vectors: Unknowns) -> Unknowns:
         """R^-T vectors. Their products are the covariances of the unknowns' sums with those weights."""
-        largest, others = np.einsum("jil,bjl->bil", self.inverse_blocks, vectors.largest), vectors.others
+        largest, others = mixed(self.inverse_blocks.transpose(1, 0, 2), vectors.largest), vectors.others
         if self.strips.width:
             others = others - self.scales.after(self.strips.transposed_times(largest))
         others = solve_rows(self.middle, others, transposed=True)
-        known = np.tensordot(largest, self.coupling[:-1], ([1, 2], [1, 2])) + others @ self.across[:, :-1]
+        known = (self.coupling.transposed_times(largest) + others @ self.across)[:, :-1]
         return Unknowns(largest, others, solve_rows(self.corner[:-1, :-1], vectors.numeric - known, transposed=True))
 
     @cached_property
     def mean(self) -> Unknowns:
-        return self.solve(Unknowns(self.coupling[-1:], self.across[:, -1:].T, self.corner[:-1, -1:].T))
+        numeric = np.append(-solve_rows(self.corner[:-1, :-1], self.corner[:-1, -1:].T), 1.0)[None]
+        others = solve_rows(self.middle, numeric @ self.across.T)
+        return Unknowns(mixed(self.inverse_blocks, self._known(-others, numeric)), others, -numeric[:, :-1])
+
+    @cached_property
+    def later_loadings(self) -> tuple[Array, Array]:
+        """The last p columns of R^-1, as rows: for the other keys' unknowns, and for the numeric ones."""
+        numeric = triangles.invert(self.corner[None, :-1, :-1])[0].T
+        return solve_rows(self.middle, -numeric @ self.across[:, :-1].T), numeric
 
     @cached_property
     def loadings(self) -> Unknowns:
-        """The last p columns of R^-1, with the largest key's part not yet divided by its blocks."""
-        numeric = triangles.invert(self.corner[None, :-1, :-1])[0].T
-        others = solve_rows(self.middle, -numeric @ self.across[:, :-1].T)
-        return Unknowns(self._less_known(np.zeros(1), others, numeric), others, numeric)
+        """Those, and the largest key's, not yet divided by its blocks."""
+        others, numeric = self.later_loadings
+        return Unknowns(self._known(-others, -numeric), others, numeric)
 
     @cached_property
     def _middle_covariance(self) -> Array:
@@ -182,8 +213,10 @@ class BlockArrow:
     @cached_property
     def level_covariances(self) -> list[Array]:
         """The diagonal blocks of (R'R)^-1, as (q, q, levels): for the largest key, and then for each other."""
-        inverse, (largest, others, _) = self.inverse_blocks, self.loadings
-        inner = self.strip_covariance + np.einsum("pil,pjl->ijl", largest, largest)
+        inverse, (others, numeric), inner = self.inverse_blocks, self.later_loadings, self.strip_covariance.copy()
+        for run in [slice(None)] if self.strips.width else level_slices(inner.shape[2], len(inner) * len(numeric)):
+            largest = self.loadings.largest if self.strips.width else self.coupling.times(numeric, run)
+            inner[..., run] += np.einsum("pil,pjl->ijl", largest, largest)
         found = [np.einsum("ikl,jkl->ijl", np.einsum("ijl,jkl->ikl", inverse, inner), inverse)]
         for root, span in zip(self.scales.roots, self.scales.spans, strict=True):
             own = np.arange(span.start, span.stop).reshape(-1, len(root)).T

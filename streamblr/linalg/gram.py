@@ -7,6 +7,7 @@ The other columns are replaced by their residuals on those, computed from the ro
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import combinations
 
@@ -177,3 +178,14 @@ def factor(
         return np.asarray(root)
     columns = np.argsort(pivots)
     return triangle_of(root[:, columns if order is None else columns[order]])
+
+
+def level_slices(levels: int, cells: int) -> list[slice]:
+    """Runs of levels whose `cells` each fit in the cache together."""
+    step = max(thresholds.LEVEL_SLICE_CELLS // max(cells, 1), 256)
+    return [slice(start, start + step) for start in range(0, levels, step)]
+
+
+def factors_by_slice(rows: Callable[[slice], Array], levels: int, cells: int) -> list[Array]:
+    """Factors of the `rows` that each run of levels gives, as (columns, q, levels), and that may be overwritten."""
+    return [factor([], (own := rows(run)).reshape(len(own), -1)) for run in level_slices(levels, cells)]

@@ -73,3 +73,5 @@ STRIP_DENSE_SHARE = 0.2
 STRIP_DENSE_FLOPS = 3e8
 # The cells that are written out at a time.
 STRIP_SLAB_CELLS = 1 << 20
+# The cells that work on a key's levels touches at a time.
+LEVEL_SLICE_CELLS = 1 << 18

@@ -7,15 +7,17 @@ kept alike, so which one is the largest matters only on reading. Like `Summary`,
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 
-from streamblr.linalg.arrays import Array, Indices
+from streamblr.linalg.arrays import Array, Indices, scratch
+from streamblr.linalg.cholesky import Cholesky
 from streamblr.runtime.blas import serial_blas
+from streamblr.runtime.lazy import cached_property
 from streamblr.summaries.blocks import Block, summarise
 from streamblr.summaries.forgetting import Forgetting
 from streamblr.summaries.level_blocks import ONES, LevelBlocks, sums
@@ -27,6 +29,12 @@ Owns = Sequence[tuple[int, ...]]
 
 # A level with less than so many rows' worth left has faded away. For a single row that takes 30 half-lives.
 FADED_AWAY = 2.0**-30
+
+
+def _copy(values: Array) -> Array:
+    memory = scratch("copy", *values.shape)
+    memory[...] = values
+    return memory
 
 
 def _origin(mean: Array, variance: Array, owns: Owns) -> Array:
@@ -41,7 +49,8 @@ class KeyedSummary:
     """Over the columns [1, values - origin]. It never changes."""
 
     origin: Array
-    total: Summary  # of the values themselves, as if there were no keys, of shape (views,)
+    # Of shape (views,), with the counts. Under forgetting it has the values too, whose lifetime the keys do not keep.
+    tally: Summary
     keys: list[LevelBlocks]
     pairs: list[Pairs]  # for each two keys, in the order of `itertools.combinations`
 
@@ -60,17 +69,21 @@ class KeyedSummary:
             keep = forgetting.keep(forgetting.ages(block.times, np.zeros(len(block), np.intp), 1)[0])
             keep[keep < 1e-100] = 0.0
             weights = keep if weights is None else keep * weights
-        columns: list[Array | None] = [None, *values]
-        keys = []
-        for own, levels, size in zip(owns, codes, sizes, strict=True):
-            totals = np.array([sums(levels, size, view) for view in (weights, block.weights)[: forgetting.views]])
-            keys.append(LevelBlocks.of(own, totals, levels, columns, weights))
-        varying = [[columns[column] for column in own] for own in owns]
+        varying = [[None if column == ONES else block.values[column] for column in own] for own in owns]
         pairs = [
             Pairs.of((codes[a], codes[b]), (sizes[a], sizes[b]), (varying[a], varying[b]), weights)
             for a, b in combinations(range(len(owns)), 2)
         ]
-        return cls(origin, summarise(block, forgetting)[0].moved(origin[1:]), keys, pairs)
+        if forgetting:
+            tally = summarise(replace(block, values=_copy(block.values)), forgetting)[0].moved(origin[1:])
+        else:
+            tally = Summary.of_weights(len(block), block.weights)
+        keys = list[LevelBlocks]()
+        for own, levels, size in zip(owns, codes, sizes, strict=True):
+            totals = np.array([sums(levels, size, view) for view in (weights, block.weights)[: forgetting.views]])
+            is_last = len(keys) == len(owns) - 1
+            keys.append(LevelBlocks.of(own, totals, levels, block.values if is_last else _copy(block.values), weights))
+        return cls(origin, tally, keys, pairs)
 
     @classmethod
     @serial_blas
@@ -98,7 +111,8 @@ class KeyedSummary:
                 totals = squares * summary.weight[LIFETIME] / max(squares[LIFETIME].sum(), 1e-300)
             keys.append(LevelBlocks.of_dense(own, totals, by_level, norms, columns))
             blocks.append((by_level, norms))
-        return cls(origin, total, keys, [_dense_pairs(*a, *b) for a, b in combinations(blocks, 2)])
+        tally = total if len(total) > 1 else total.selected(np.empty(0, np.intp))
+        return cls(origin, tally, keys, [_dense_pairs(*a, *b) for a, b in combinations(blocks, 2)])
 
     @classmethod
     @serial_blas
@@ -110,16 +124,16 @@ class KeyedSummary:
         sizes: Sequence[int],
     ) -> KeyedSummary:
         """The rows of the parts, in this order. `codes` says, for each key and part, what its levels become."""
-        origin, total = parts[0].origin, reduce(forgetting.joined, [part.total for part in parts])
-        later = float(total.rows[FADED]) - np.cumsum([part.total.rows[FADED] for part in parts])
-        ages = total.clock[FADED] - np.array([part.total.clock[FADED] for part in parts]) if forgetting.timed else later
+        origin, tally = parts[0].origin, reduce(forgetting.joined, [part.tally for part in parts])
+        later = float(tally.rows[FADED]) - np.cumsum([part.tally.rows[FADED] for part in parts])
+        ages = tally.clock[FADED] - np.array([part.tally.clock[FADED] for part in parts]) if forgetting.timed else later
         parts = [part._aligned(origin, keep) for part, keep in zip(parts, forgetting.keep(ages), strict=True)]
         keys = [LevelBlocks.merged([part.keys[i] for part in parts], codes[i], size) for i, size in enumerate(sizes)]
         pairs = [
             Pairs.merged([p.pairs[i] for p in parts], list(zip(codes[a], codes[b], strict=True)), (sizes[a], sizes[b]))
             for i, (a, b) in enumerate(combinations(range(len(sizes)), 2))
         ]
-        return cls(origin, total, keys, pairs)
+        return cls(origin, tally, keys, pairs)
 
     def _aligned(self, origin: Array, keep: float) -> KeyedSummary:
         keys, pairs, offset = self.keys, self.pairs, self.origin - origin
@@ -130,7 +144,7 @@ class KeyedSummary:
             offsets = combinations([offset[list(key.own)] for key in keys], 2)
             pairs = [pair.moved(*both) for pair, both in zip(pairs, offsets, strict=True)]
             keys = [key.moved(offset) for key in keys]
-        return KeyedSummary(origin, self.total, keys, pairs)
+        return KeyedSummary(origin, self.tally, keys, pairs)
 
     def lasting(self) -> tuple[KeyedSummary, list[Indices]] | None:
         """The summary without the levels that have faded away, and those that stay. None if all do."""
@@ -143,21 +157,30 @@ class KeyedSummary:
             for pair, (a, b) in zip(self.pairs, combinations(range(len(kept)), 2), strict=True)
         ]
         keys = [key[levels] for key, levels in zip(self.keys, kept, strict=True)]
-        return KeyedSummary(self.origin, self.total, keys, pairs), kept
+        return KeyedSummary(self.origin, self.tally, keys, pairs), kept
 
     def reordered(self, columns: Indices) -> KeyedSummary:
         """With these columns in this order, the ones first."""
-        total = self.total.extended(np.argsort(columns[1:]), len(columns) - 1)
-        return KeyedSummary(self.origin[columns], total, [key.reordered(columns) for key in self.keys], self.pairs)
+        tally = self.tally.extended(np.argsort(columns[1:]), len(columns) - 1) if self.tally.width else self.tally
+        return KeyedSummary(self.origin[columns], tally, [key.reordered(columns) for key in self.keys], self.pairs)
+
+    @cached_property
+    @serial_blas
+    def total(self) -> Summary:
+        """Of the values themselves, as if there were no keys."""
+        if self.tally.width:
+            return self.tally
+        factor = Cholesky.of_shifted(min(self.keys, key=len).without_levels(), self.origin[1:])
+        return Summary(self.tally.counts, factor[None])
 
     @property
     def rows(self) -> int:
-        return int(self.total.rows[FADED])
+        return int(self.tally.rows[FADED])
 
     @property
     def row_weight(self) -> float:
         """The average, before forgetting."""
-        return float(self.total.weight[LIFETIME]) / self.rows
+        return float(self.tally.weight[LIFETIME]) / self.rows
 
     @property
     def size(self) -> int:
@@ -166,13 +189,13 @@ class KeyedSummary:
 
     def to_state(self) -> dict[str, Any]:
         keys, pairs = [key.to_state() for key in self.keys], [dict(vars(pair)) for pair in self.pairs]
-        return {"origin": self.origin, "total": self.total.to_state(), "keys": keys, "pairs": pairs}
+        return {"origin": self.origin, "tally": self.tally.to_state(), "keys": keys, "pairs": pairs}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> KeyedSummary:
         pairs = [Pairs(pair["cells"], tuple(pair["shape"]), pair["sums"]) for pair in state["pairs"]]
         return cls(
-            state["origin"], Summary.from_state(state["total"]), [*map(LevelBlocks.from_state, state["keys"])], pairs
+            state["origin"], Summary.from_state(state["tally"]), [*map(LevelBlocks.from_state, state["keys"])], pairs
         )
 
 

@@ -6,7 +6,7 @@ leave. Its size is linear in the levels.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ import numpy as np
 from streamblr.linalg import gram
 from streamblr.linalg.arrays import Array, Indices, scratch
 from streamblr.linalg.triangles import triangle_of
+from streamblr.summaries.summary import FADED
 
 ONES = 0  # the first column
 
@@ -35,6 +36,35 @@ def sums(codes: Indices, size: int, *factors: Array | None) -> Array:
     return np.bincount(codes, product(*factors), size).astype(float, copy=False)
 
 
+def _factor_of_rest(own: tuple[int, ...], values: Array, weights: Array | None) -> Array:
+    """Of the rows in `values`, which is overwritten, with zeros in the own columns."""
+    others, triangle = [column for column in range(len(values)) if column not in own], np.zeros((len(values),) * 2)
+    for place, column in enumerate(others[::-1], 1):
+        if column != len(values) - place:
+            values[-place] = values[column]
+    rest = values[len(own) :]
+    if weights is not None:
+        rest *= np.sqrt(weights)
+    triangle[np.ix_(others, others)] = gram.factor([], rest)
+    return triangle
+
+
+def _free_cells(own: tuple[int, ...], width: int) -> list[tuple[int, int]]:
+    return [(step, column) for step in range(len(own)) for column in range(width) if column not in own[: step + 1]]
+
+
+def _one_to_one(part: LevelBlocks, codes: Indices, size: int) -> Iterator[tuple[LevelBlocks, Indices]]:
+    """The levels in sets, within which no two have the same code."""
+    holders = np.empty(size, np.intp)
+    while True:
+        holders[codes] = everyone = np.arange(len(codes))
+        if (chosen := holders.take(codes) == everyone).all():
+            yield part, codes
+            return
+        yield part[np.flatnonzero(chosen)], codes[chosen]
+        part, codes = part[np.flatnonzero(~chosen)], codes[~chosen]
+
+
 @dataclass(frozen=True, eq=False)
 class LevelBlocks:
     """The levels run along the last axis of each array. The arrays never change.
@@ -51,51 +81,80 @@ class LevelBlocks:
 
     @classmethod
     def of(
-        cls, own: tuple[int, ...], totals: Array, codes: Indices, columns: Sequence[Array | None], weights: Array | None
+        cls, own: tuple[int, ...], totals: Array, codes: Indices, values: Array, weights: Array | None
     ) -> LevelBlocks:
-        """By modified Gram-Schmidt within every level at once, which is as accurate as Householder's QR."""
-        size, width, columns = totals.shape[1], len(columns), list(columns)
-        others = [column for column in range(width) if column not in own]
-        order = [*own, *others]
-        memory, fitted = scratch("residuals", width, len(codes)), scratch("fitted", 1, len(codes))[0]
+        """By modified Gram-Schmidt within every level at once, which is as accurate as Householder's QR.
+
+        `values` is (columns, rows), with a spare first row for the ones, and is overwritten.
+        """
+        size, width, fitted = totals.shape[1], len(values), scratch("fitted", 1, len(codes))[0]
+        order = [*own, *(column for column in range(width) if column not in own)]
         pivots, rows = np.empty((len(own), size)), np.zeros((len(own), width, size))
         typical_weight = 1.0 if weights is None else weights.mean()
+        if ONES not in own:
+            values[ONES] = 1.0
         for step, column in enumerate(own):
-            basis = columns[column]
+            basis = None if column == ONES else values[column]
             weighted = product(weights, basis)
-            pivots[step] = totals[0] if weighted is None else sums(codes, size, weighted, basis)
+            pivots[step] = totals[FADED] if basis is None else sums(codes, size, weighted, basis)
             divisors = np.where(pivots[step] > 0, pivots[step], np.inf)
             rows[step, column] = 1.0
-            for place, later in enumerate(order[step + 1 :], step + 1):
+            for later in order[step + 1 :]:
+                left = values[later]
                 for _ in range(2):
-                    values = columns[later]
-                    slopes = sums(codes, size, weighted, values) / divisors
+                    explained = sums(codes, size, weighted, left)
+                    slopes = explained / divisors
                     rows[step, later] += slopes
                     np.take(slopes, codes, out=fitted, mode="clip")
-                    if basis is not None:
-                        fitted *= basis
-                    columns[later] = left = np.subtract(1.0 if values is None else values, fitted, out=memory[place])
-                    if step or typical_weight * np.dot(left, left) >= _PROJECT_AGAIN * np.dot(
-                        pivots[0] * slopes, slopes
-                    ):
+                    left -= fitted if basis is None else np.multiply(fitted, basis, out=fitted)
+                    if step or typical_weight * np.dot(left, left) >= _PROJECT_AGAIN * np.dot(explained, slopes):
                         break
-        residuals, within = memory[len(own) :], np.zeros((width, width))
-        if weights is not None:
-            residuals *= np.sqrt(weights)
-        within[np.ix_(others, others)] = gram.factor([], residuals)
-        return cls(own, totals, pivots, rows, within)
+        return cls(own, totals, pivots, rows, _factor_of_rest(own, values, weights))
 
     @classmethod
     def merged(cls, parts: Sequence[LevelBlocks], codes: Sequence[Indices], size: int) -> LevelBlocks:
-        """`codes` says which of `size` levels each part's become. The parts' rows are factored like any others."""
-        own, every = parts[0].own, np.concatenate(codes)
-        totals = np.array([sums(every, size, view) for view in np.hstack([part.totals for part in parts])])
-        columns: list[Array | None] = list(np.hstack([row for part in parts for row in part.rows]))
-        if own == (ONES,):
-            columns[ONES] = None
-        weights = np.concatenate([part.pivots.ravel() for part in parts])
-        blocks = cls.of(own, totals, np.concatenate([np.tile(one, len(own)) for one in codes]), columns, weights)
-        return replace(blocks, within=triangle_of(np.vstack([blocks.within, *(part.within for part in parts)])))
+        """`codes` says which of `size` levels each part's become."""
+        (first, places), *later = [
+            piece for pair in zip(parts, codes, strict=True) for piece in _one_to_one(*pair, size)
+        ]
+        arrays = [np.zeros((*own.shape[:-1], size)) for own in (first.totals, first.pivots, first.rows)]
+        for own, values in zip(arrays, (first.totals, first.pivots, first.rows), strict=True):
+            for row, their_row in zip(own.reshape(-1, size), values.reshape(-1, len(first)), strict=True):
+                row[places] = their_row
+        totals, pivots, rows = arrays
+        blocks, triangles = cls(first.own, totals, pivots, rows, first.within), [part.within for part in parts]
+        for part, places in later:
+            for row, their_row in zip(totals, part.totals, strict=True):
+                row[places] += their_row
+            for step in range(len(first.own)):
+                triangles.append(blocks._take_in(places, part.rows[step], part.pivots[step], step))
+        return replace(blocks, within=triangle_of(np.vstack(triangles)))
+
+    def _take_in(self, levels: Indices, given: Array, weights: Array, first: int) -> Array:
+        """Rotate one row into each of some levels, in place, and return the factor of what is left of the rows.
+
+        These are Givens rotations without square roots. The rows are zero in the own columns before the `first`.
+        """
+        values, left = given, scratch("copy", *given.shape)
+        for step, column in list(enumerate(self.own))[first:]:
+            pivot, basis = self.pivots[step].take(levels), values[column]
+            self.pivots[step, levels] = grown = pivot + weights * basis**2
+            kept, share = (
+                np.divide(a, grown, out=np.full(len(grown), b), where=grown > 0)
+                for a, b in ((pivot, 1.0), (weights * basis, 0.0))
+            )
+            self.rows[step, column, levels] = 1.0
+            for other in (other for at, other in _free_cells(self.own, len(given)) if at == step):
+                row, value = self.rows[step, other], values[other]
+                before = row.take(levels)
+                if column == ONES:  # this form leaves the mean of equal values as it is
+                    before += share * np.subtract(value, before, out=left[other])
+                    row[levels] = before
+                else:
+                    row[levels] = kept * before + share * value
+                    np.subtract(value, basis * before, out=left[other])
+            values, weights = left, weights * kept
+        return _factor_of_rest(self.own, left, weights)
 
     @classmethod
     def of_dense(
@@ -121,14 +180,20 @@ class LevelBlocks:
         return cls(own, totals, pivots, rows, triangle_of(columns))
 
     def to_state(self) -> dict[str, Any]:
-        return dict(vars(self))
+        """Without the cells of `rows` that are always 0 or 1, or the pivots that are the levels' weights."""
+        rows = [self.rows[step, column] for step, column in _free_cells(self.own, len(self.within))]
+        pivots = list(self.pivots[self.own[0] == ONES :])
+        return {"own": self.own, "totals": self.totals, "pivots": pivots, "rows": rows, "within": self.within}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> LevelBlocks:
-        blocks = cls(tuple(state["own"]), state["totals"], state["pivots"], state["rows"], state["within"])
-        if blocks.rows.shape != (len(blocks.own), len(blocks.within), len(blocks)):
-            raise ValueError("a key's levels have the wrong size")
-        return blocks
+        own, totals, within = tuple(state["own"]), state["totals"], state["within"]
+        pivots = np.array([*totals[: own[0] == ONES], *state["pivots"]]).reshape(len(own), totals.shape[1])
+        rows = np.zeros((len(own), len(within), totals.shape[1]))
+        rows[np.arange(len(own)), own] = 1.0
+        for cell, values in zip(_free_cells(own, len(within)), state["rows"], strict=True):
+            rows[cell] = values
+        return cls(own, totals, pivots, rows, within)
 
     def __len__(self) -> int:
         return int(self.totals.shape[1])
@@ -152,9 +217,18 @@ class LevelBlocks:
         own = tuple(np.argsort(columns)[list(self.own)].tolist())
         return replace(self, own=own, rows=self.rows[:, columns], within=triangle_of(self.within[:, columns]))
 
+    def without_levels(self) -> Array:
+        """The plain factor of the columns alone."""
+
+        def rows(levels: slice) -> Array:
+            return np.asarray(self.rows[..., levels].transpose(1, 0, 2) * np.sqrt(self.pivots[:, levels]))
+
+        return triangle_of(np.vstack([*gram.factors_by_slice(rows, len(self), self.rows[..., 0].size), self.within]))
+
     def factor_rows(self, mix: Array) -> Array:
         """(k, own, levels): the plain factor's rows, for the k columns that `mix` makes of these."""
         mixed = np.empty((mix.shape[1], *self.pivots.shape))
         for step, row in enumerate(self.rows):
-            np.multiply(mix.T @ row, np.sqrt(self.pivots[step]), out=mixed[:, step])
+            np.matmul(mix.T, row, out=mixed[:, step])
+        mixed *= np.sqrt(self.pivots)
         return mixed

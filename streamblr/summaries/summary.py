@@ -52,6 +52,15 @@ class Summary:
         return cls.uncounted(Cholesky.zeros(width, *shape))
 
     @classmethod
+    def of_weights(cls, rows: int, weights: Array | None) -> Summary:
+        """Of shape (1,), for rows without any column."""
+        summary = cls.empty(0, 1)
+        summary.counts[:, :LOG_WEIGHT] = summary.weight[...] = rows
+        if weights is not None:
+            summary.weight[...], summary.log_weight[...] = weights.sum(), np.log(weights).sum()
+        return summary
+
+    @classmethod
     def of_triangle(cls, triangle: Array) -> Summary:
         """For a regression without an intercept whose factor this is. It counts as one row."""
         summary = cls.empty(len(triangle))

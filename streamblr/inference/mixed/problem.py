@@ -16,7 +16,17 @@ from streamblr.inference.mixed.layout import MixedLayout
 from streamblr.inference.mixed.stated import StatedPrior
 from streamblr.linalg import gram
 from streamblr.linalg.arrays import Array, Indices
-from streamblr.linalg.block_arrow import BlockArrow, Scales, Unknowns, fold_blocks, invert_blocks, mirrored, solve_rows
+from streamblr.linalg.block_arrow import (
+    BlockArrow,
+    Coupling,
+    Scales,
+    Unknowns,
+    fold_blocks,
+    invert_blocks,
+    mirrored,
+    mixed,
+    solve_rows,
+)
 from streamblr.linalg.strips import Strips
 from streamblr.linalg.triangles import triangle_of
 from streamblr.summaries.keyed import KeyedSummary
@@ -150,7 +160,7 @@ class Problem:
         """For effects about the summary's origin."""
         return np.asarray(self.shifts[key] @ root)
 
-    def eliminate(self, root: Array, prior_rows: Array) -> tuple[Array, Array, Array]:
+    def eliminate(self, root: Array, prior_rows: Array) -> tuple[Array, Coupling, Array]:
         """The largest key's triangles and their coupling, and the factor of what they leave of the other columns."""
         i = self.crossing.largest
         rows = np.einsum("ril,ic->rcl", self.crossing.triangles[i], self.stored_root(i, root))
@@ -159,10 +169,12 @@ class Problem:
         for own in np.flatnonzero(self.stated.flat[i]):
             if not (blocks[own, own] > _LOST_IN_FACTOR * np.linalg.norm(rows[:, own], axis=0)).all():
                 raise undetermined(f"Some levels have too few rows to tell {self.layout.keys[i].terms[own]!r}")
-        between = np.einsum("rcl,kcl->krl", left, self.level_rows).reshape(len(self.level_rows), -1)
-        corner = triangle_of(np.vstack([gram.factor([], between), self.within, self.pins, prior_rows]))
-        del between
-        return blocks, np.einsum("rcl,kcl->krl", beside, self.level_rows), corner
+        cells = self.level_rows[..., 0].size
+        between = gram.factors_by_slice(
+            lambda run: mixed(left[..., run], self.level_rows[..., run]), rows.shape[2], cells
+        )
+        corner = triangle_of(np.vstack([*between, self.within, self.pins, prior_rows]))
+        return blocks, Coupling(beside, self.level_rows), corner
 
     def factor(self, roots: Sequence[Array], numeric_root: Array) -> BlockArrow:
         """Of the data and the priors together. Raises UndeterminedError."""
@@ -179,7 +191,7 @@ class Problem:
         products = scales.around(products if scales.diagonal is not None else mirrored(products))
         products[np.diag_indices(crossing.width)] += self.precisions
         middle = self._middle(products, scales)
-        right = scales.after(self.products.T - strips.transposed_times(coupling))
+        right = scales.after(self.products.T - strips.transposed_times(mixed(*coupling)))
         across = solve_rows(middle, right, transposed=True).T
         return BlockArrow(blocks, inverse, strips, scales, coupling, middle, across, self._reduced(corner, across))
 

@@ -66,7 +66,7 @@ class Solution:
     @cached_property
     def blocks(self) -> Coefficients:
         """The covariance among the numeric coefficients, and among each level's effects."""
-        root = self.factor.loadings.numeric @ self.problem.to_raw.T
+        root = self.factor.later_loadings[1] @ self.problem.to_raw.T
         each = zip(self.tuning.roots, self.folded.covariances, strict=True)
         blocks = Coefficients(root.T @ root, [np.tensordot(own, own @ inner, 1) for own, inner in each])
         if not self.centred:
