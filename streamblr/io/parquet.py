@@ -70,7 +70,8 @@ class _RowGroups:
         cells = self.batch_rows * (1 + len(self.columns))  # as in the block, since a mix of pools is the slowest
         reader = self.reader or _open(file or self.file, metadata, self.dictionaries, cells)
         batches = reader.iter_batches(self.batch_rows, list(self.groups), self.columns, use_threads=False)
-        end = self.first_row
+        end, promised = self.first_row, self.first_row + sum(metadata.row_group(i).num_rows for i in self.groups)
+        del reader
 
         def following() -> tuple[pa.Table, Locate] | None:
             nonlocal end
@@ -79,10 +80,13 @@ class _RowGroups:
             while end - start < self.batch_rows and (batch := next(batches, None)) is not None:
                 some.append(batch)
                 end += batch.num_rows
+            if end == promised:  # finishing the reader frees its pages, a megabyte or two for each column
+                some += batches
+                end = start + sum(batch.num_rows for batch in some)
             return (pa.Table.from_batches(some), rows_from(start)) if some else None
 
         yield from iter(following, None)
-        if end - self.first_row != sum(metadata.row_group(i).num_rows for i in self.groups):
+        if end != promised:
             raise OSError("its pages hold fewer rows than its footer promises")
 
 

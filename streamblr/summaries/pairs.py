@@ -23,11 +23,16 @@ def distinct(codes: Indices, size: int) -> tuple[Indices, Indices]:
     if size.bit_length() + bits > 63:
         return np.unique(codes, return_inverse=True)
     # Sorting the codes with their positions in the low bits is several times quicker than an argsort.
-    packed = np.sort(codes << bits | np.arange(len(codes)))
-    ordered, starts, places = packed >> bits, np.ones(len(codes), bool), np.empty(len(codes), np.intp)
-    np.not_equal(ordered[1:], ordered[:-1], out=starts[1:])
-    places[packed & (1 << bits) - 1] = np.cumsum(starts) - 1
-    return ordered[starts], places
+    packed = np.left_shift(codes, bits)
+    packed |= np.arange(len(codes))
+    packed.sort()
+    positions, starts = packed & (1 << bits) - 1, np.ones(len(codes), bool)
+    packed >>= bits
+    np.not_equal(packed[1:], packed[:-1], out=starts[1:])
+    used, ranks = packed[starts], np.cumsum(starts, dtype=np.int32 if bits < 32 else np.intp)
+    ranks -= 1
+    packed[positions] = ranks
+    return used, packed
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,16 +59,24 @@ class Pairs:
     @classmethod
     def merged(cls, parts: Sequence[Pairs], codes: Sequence[Sequence[Indices]], shape: tuple[int, int]) -> Pairs:
         """`codes` says, for each part and key, what its levels become. A pair with a negative code is left out."""
-        recoded, values = [], []
-        for part, (for_first, for_second) in zip(parts, codes, strict=True):
-            first, second = part.levels
-            first, second = for_first[first], for_second[second]
-            kept = slice(None) if min(for_first.min(), for_second.min()) >= 0 else (first >= 0) & (second >= 0)
-            recoded.append((first * shape[1] + second)[kept])
-            values.append(part.sums[..., kept])
-        cells, places = distinct(np.concatenate(recoded), shape[0] * shape[1])
-        totals = [[sums(places, len(cells), one) for one in row] for row in np.concatenate(values, axis=2)]
-        return cls(cells, shape, np.array(totals))
+        kept = [part._recoded(*own, shape[1]) for part, own in zip(parts, codes, strict=True)]
+        values, recoded = [values for _, values in kept], np.concatenate([cells for cells, _ in kept])
+        del kept
+        cells, places = distinct(recoded, shape[0] * shape[1])
+        del recoded
+        totals = np.zeros((*values[0].shape[:2], len(cells)))
+        for own, part in zip(np.split(places, np.cumsum([part.shape[2] for part in values])[:-1]), values, strict=True):
+            for cell in np.ndindex(totals.shape[:2]):
+                np.add.at(totals[cell], own, part[cell])
+        return cls(cells, shape, totals)
+
+    def _recoded(self, for_first: Indices, for_second: Indices, width: int) -> tuple[Indices, Array]:
+        first, second = self.levels
+        first, second = for_first.take(first), for_second.take(second)
+        kept = slice(None) if min(for_first.min(), for_second.min()) >= 0 else (first >= 0) & (second >= 0)
+        first *= width
+        first += second
+        return first[kept], self.sums[..., kept]
 
     def __len__(self) -> int:
         return len(self.cells)
