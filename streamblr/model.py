@@ -408,7 +408,8 @@ class Model(Results):
         """The effects with their intervals: a panel of numeric columns, per SD, and one for each categorical term.
 
         A panel holds its `most` largest effects. `target` picks one of several. A model with groups shows how the
-        estimates spread over them, unless `group` picks one.
+        estimates spread over them, unless `group` picks one. With a bar or a large category, a panel also gives its
+        term's SD and correlations, and a histogram of all its levels.
         """
         with needing_extra("report"):
             from streamblr.plots import charts

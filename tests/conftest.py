@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from serving import Server
 from threadpoolctl import threadpool_limits
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -26,3 +27,17 @@ def reference():
     if not folder:
         pytest.skip("STREAMBLR_REFERENCE_DATA does not name the folder of reference files")
     return Path(folder)
+
+
+@pytest.fixture(scope="module")
+def serve():
+    started = []
+
+    def start(*arguments, **options):
+        started.append(Server(*arguments, **options))
+        return started[-1]
+
+    yield start
+    for server in started:
+        with server.process:
+            server.process.kill()

@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from support import ROOT, assert_same
 
 import streamblr
+from streamblr.results.keyed import KeyedSnapshot
 
 DATA = ROOT / "tests/data"
 RELEASED = json.loads((DATA / "version-1-results.json").read_text())
@@ -42,7 +44,23 @@ def test_it_gives_the_released_results_and_goes_on_learning(name, tmp_path):
     assert_results(streamblr.load(path), released["after"])
 
 
-def test_a_half_read_file_goes_on_where_it_stopped(tmp_path):
+@pytest.mark.parametrize("name", ["spellings", "half-life", "targets", "difference", "crashed"])
+def test_it_gives_the_released_results_in_the_keyed_form_too(name, tmp_path):
+    """A lower limit stands in for a category of over a thousand levels, whose checkpoint is too large to keep."""
+    path, released = copied(name, tmp_path), RELEASED[name]
+    model = streamblr.load(path)
+    model.restate(replace(model.settings, max_coefficients=3))
+    assert_results(model, released["before"])
+    model.save(path)
+    model = streamblr.load(path)
+    for event in released["events"]:
+        model.update(event)
+    assert isinstance(model.snapshot(), KeyedSnapshot)
+    assert_results(model, released["after"])
+
+
+@pytest.mark.parametrize("max_coefficients", [None, 3])
+def test_a_half_read_file_goes_on_where_it_stopped(tmp_path, max_coefficients):
     source, note = tmp_path / "long.csv", "-" * 500  # long enough for two units
     source.write_text(
         "y,x,c,note\n" + "".join(f"{i % 11 + i / 1e6:.6f},{i % 7},{'abc'[i % 3]},{note}\n" for i in range(80_000))
@@ -55,7 +73,10 @@ def test_a_half_read_file_goes_on_where_it_stopped(tmp_path):
     ((unfinished.path, (unfinished.stamp, _)),) = whole.ledger.paths.items()
     model.save(path)
     progress = []
-    resumed = streamblr.fit(source, checkpoint=path, on_progress=lambda rows, *_: progress.append(rows))
+    resumed = streamblr.fit(
+        source, checkpoint=path, max_coefficients=max_coefficients, on_progress=lambda rows, *_: progress.append(rows)
+    )
+    assert isinstance(resumed.snapshot(), KeyedSnapshot) == bool(max_coefficients)
     assert progress[0] == unfinished.summary.rows
     assert_same(resumed, whole)
     assert resumed.ledger.entries == whole.ledger.entries

@@ -1,3 +1,5 @@
+"""The server as a real process."""
+
 import http.client
 import json
 import os
@@ -5,8 +7,6 @@ import re
 import subprocess
 import sys
 from contextlib import closing
-
-import pytest
 
 
 class Server:
@@ -43,17 +43,3 @@ class Server:
         log = self.process.communicate(timeout=30)[1]
         assert "Traceback" not in log
         return self.process.returncode
-
-
-@pytest.fixture(scope="module")
-def serve():
-    started = []
-
-    def start(*arguments, **options):
-        started.append(Server(*arguments, **options))
-        return started[-1]
-
-    yield start
-    for server in started:
-        with server.process:
-            server.process.kill()
