@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 
 from streamblr.errors import DataError, UsageError, names_unknown_arguments
 from streamblr.inference import matrices
+from streamblr.inference.abridged import Abridged
 from streamblr.inference.cells import DONE, FULL, REFUSED, UNPREPARED, WOKEN
 from streamblr.inference.layout import NUMERIC, Layout
 from streamblr.inference.penalty import Penalty, Unseen
@@ -26,6 +27,7 @@ from streamblr.inference.priors import Prior, Stated
 from streamblr.inference.results import Results, Seed, by_target, generator
 from streamblr.inference.solver import Solver
 from streamblr.linalg.arrays import Array, Indices, floats
+from streamblr.linalg.thresholds import slices_of_stack
 from streamblr.runtime.interrupts import finish
 from streamblr.runtime.lazy import LazyModule
 from streamblr.runtime.locks import fork_safe_lock
@@ -180,8 +182,8 @@ class SequentialPosterior(Results):
         if weights is None and not forgetting and (few := matrices.few_rows(layout, X, y)):
             with self._lock:
                 # For so few rows a summary of their own would cost most, unless it must give them an origin.
-                if self._store.recent_rows(0) >= len(few) / 4:
-                    self._staged(self._store.followed_by_rows(0, few.values), _FIRST)()
+                if (store := self._store).recent_rows(0) >= len(few) / 4:
+                    self._committing(store.staged(_FIRST, store.followed_by_rows(0, few.values)), _FIRST)()
                 else:
                     self.staged(summarise(few, forgetting), _FIRST)()
         elif (summary := matrices.summarise_matrix(layout, forgetting, X, y, weights, times)).rows[FADED]:
@@ -193,11 +195,12 @@ class SequentialPosterior(Results):
 
         That function is uninterruptible and may be repeated. Nothing else may change this posterior before it.
         """
-        return self._staged(self._store.followed_by(groups, later), groups)
+        if (store := self._store).packed:
+            self._read.clear()  # for its memory
+            return self._committing(store.staged_packed(groups, later), groups)
+        return self._committing(store.staged(groups, store.followed_by(groups, later)), groups)
 
-    def _staged(self, recent: Summary, groups: Which) -> Callable[[], None]:
-        take_block = self._store.staged(groups, recent)
-
+    def _committing(self, take_block: Callable[[], None], groups: Which) -> Callable[[], None]:
         def commit() -> None:
             self._read.clear()
             take_block()
@@ -296,19 +299,33 @@ class SequentialPosterior(Results):
         with self._lock:
             self._keep_population()
             if group not in self._read:
-                self._read[group] = self._solver.posterior(self._store, self._group(group))
-            return self._read[group]
+                self._read[group] = [self._solver.posterior(self._store, self._group(group))]
+            return self._read[group][0]
 
-    def posteriors(self, groups: Indices) -> Posterior:
-        """For some ascending groups, as one stack."""
+    def posteriors(self, groups: Indices, *, whole: bool) -> list[Posterior]:
+        """For some ascending groups, in one stack. Thousands of wide groups come in several, each `Abridged` unless
+        they are wanted `whole`."""
         with self._lock:
             self._keep_population()
             if len(groups) == 1:
-                return self.posterior(int(groups[0]))
+                return [self.posterior(int(groups[0]))]
+            if whole and self._store.packed:
+                return [solve() for solve in self._solves(groups)]
             if _EVERY not in self._read or not np.array_equal(groups, self._read_together):
                 self._read.pop(_EVERY, None)
-                self._read_together, self._read[_EVERY] = groups, self._solver.posteriors(self._store, groups)
+                if self._store.packed:
+                    found: list[Posterior] = list(map(Abridged, self._solves(groups)))
+                else:
+                    found = [self._solver.posteriors(self._store, groups)]
+                self._read_together, self._read[_EVERY] = groups, found
             return self._read[_EVERY]
+
+    def _solves(self, groups: Indices) -> list[Callable[[], Posterior]]:
+        """For each slice of the groups, a function that gives its posteriors as they are now."""
+        store, solver, _ = self.__getstate__()
+        return [
+            partial(solver.posteriors, store, groups[some]) for some in slices_of_stack(len(groups), len(store.ties))
+        ]
 
     def predict(self, x: ArrayLike, unseen: Sequence[tuple[Any, ...]] = (), group: int = 0) -> Prediction:
         """The predictive distribution at one row, or at each row of a matrix.
@@ -488,7 +505,7 @@ class SequentialPosterior(Results):
 
     def _adopt(self, store: SummaryStore, solver: Solver) -> None:
         self._store, self._solver = store, solver
-        self._read: dict[int, Posterior] = {}  # by group, until it changes
+        self._read: dict[int, list[Posterior]] = {}  # by group, until it changes
         self._read_together = np.empty(0, np.intp)
         self.pools = solver.penalty.pools_groups
         self._rows_left = 0.0 if self.pools else math.inf  # at most the rows until the population is due

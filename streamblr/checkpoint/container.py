@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import json
 import math
 import zlib
@@ -20,12 +21,16 @@ from streamblr.design import buffers
 from streamblr.errors import CheckpointError
 from streamblr.io.parquet import CHECKPOINT_KEY
 from streamblr.ledger.entries import JournalPosition
+from streamblr.linalg.cholesky import packed_count
+from streamblr.linalg.packed import PackedFactors
 
 VERSION = 2
 MARK = b"streamblr-sha256:"
 _BLANK = b"0" * 64
 _ARRAY = "$array"
-_CELL_BYTES = 1 << 16
+_CELL_BYTES, _SMALL_PIECE = 1 << 16, 1 << 13
+# About so many bytes go in a row group, and so are in memory a second time while saving.
+_GROUP_BYTES = 32 << 20
 _REPEATING = ["group", "target", "name", "rows", "noise_sd", "dof", "log_evidence"]
 _WAY_OUT = "Restore it from a copy, or fit again with `restart=True`."
 
@@ -46,10 +51,13 @@ def _packed(state: dict[str, Any]) -> list[memoryview]:
 
     def point_at(array: Any) -> dict[str, Any]:
         nonlocal count
-        kind = "<f8" if array.dtype.kind == "f" else "<i8"
-        arrays.append(np.ascontiguousarray(array, kind).ravel().view(np.uint8).data)
-        count += array.size
-        return {_ARRAY: [kind, count - array.size, *array.shape]}
+        parts, shape = [array], array.shape
+        if isinstance(array, PackedFactors):
+            parts, shape = list(array), (*shape, packed_count(array.width))
+        kind = "<f8" if parts[0].dtype.kind == "f" else "<i8"
+        arrays.extend(np.ascontiguousarray(part, kind).ravel().view(np.uint8).data for part in parts)
+        start, count = count, count + math.prod(shape)
+        return {_ARRAY: [kind, start, *shape]}
 
     text = zlib.compress(json.dumps(state, default=point_at).encode(), 1)
     text += bytes(-len(text) % 8)
@@ -59,7 +67,7 @@ def _packed(state: dict[str, Any]) -> list[memoryview]:
 def _state_column(pieces: list[memoryview], rows: int) -> pa.ChunkedArray:
     """The bytes, spread over the rows in large cells with nulls between them, so that pages stay small."""
     runs: list[memoryview] = []
-    for is_small, run in groupby(pieces, lambda piece: len(piece) < _CELL_BYTES):
+    for is_small, run in groupby(pieces, lambda piece: len(piece) < _SMALL_PIECE):
         runs += [memoryview(b"".join(run))] if is_small else run
     if len(runs) > rows:
         runs = [memoryview(b"".join(runs))]
@@ -109,23 +117,44 @@ def _digest_place(data: memoryview) -> int | None:
     return None if found < 0 else start + found + len(MARK)
 
 
-def encode(checkpoint: Checkpoint) -> memoryview:
+class _Sink(io.RawIOBase):
+    """Keeps what the Parquet writer has written until it is asked for."""
+
+    def __init__(self) -> None:
+        self._written: list[bytes] = []
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._written.append(bytes(data))
+        return len(data)
+
+    def drained(self) -> list[bytes]:
+        written, self._written = self._written, []
+        return written
+
+
+def encode(checkpoint: Checkpoint) -> Iterator[bytes]:
+    """The file, in pieces. The last is its footer."""
     pieces, columns = _packed(checkpoint.state | {"journal": checkpoint.journal}), dict(checkpoint.table)
-    if not (rows := len(columns["name"])):  # a model with no group yet still needs a row for its state
-        columns, rows = {name: pa.nulls(1, column.type) for name, column in columns.items()}, 1
+    if not (rows := len(columns["name"])):  # a model with no group yet still needs rows for its state
+        rows = len(pieces) if sum(map(len, pieces)) > _GROUP_BYTES else 1
+        columns = {name: pa.nulls(rows, column.type) for name, column in columns.items()}
     table = pa.Table.from_arrays([*columns.values(), _state_column(pieces, rows)], [*columns, "state"])
-    # A buffer that grows would be copied as it did. Memory that is never written costs nothing.
-    memory = np.empty(2 * table.get_total_buffer_size() + 256 * rows + (1 << 20), np.uint8)
-    sink = pa.FixedSizeBufferWriter(pa.py_buffer(memory))
+    step = math.ceil(rows / math.ceil(table.get_total_buffer_size() / _GROUP_BYTES))
+    sink, digest = _Sink(), hashlib.sha256()
     plain = {"compression": "none", "write_statistics": False, "store_schema": False}
     with pq.ParquetWriter(sink, table.schema, use_dictionary=_REPEATING, **plain) as writer:
-        writer.write_table(table, row_group_size=1 << 26)
+        for start in range(0, rows, step):
+            writer.write_table(table.slice(start, step), row_group_size=step)
+            for piece in sink.drained():
+                digest.update(piece)
+                yield piece
         writer.add_key_value_metadata({CHECKPOINT_KEY: str(VERSION), "streamblr.checksum": MARK + _BLANK})
-    data = memory[: sink.tell()].data
-    at = _digest_place(data)
-    assert at is not None
-    data[at : at + len(_BLANK)] = _digest(data, at)
-    return data
+    digest.update(footer := b"".join(sink.drained()))
+    before, _, after = footer.rpartition(MARK + _BLANK)
+    yield before + MARK + digest.hexdigest().encode() + after
 
 
 def _version(buffer: pa.Buffer, name: str) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import tempfile
+from collections.abc import Iterable
 
 import pyarrow as pa
 
@@ -32,9 +33,10 @@ class OnDisk:
         remove_leftovers(self.path)
         tempfile.TemporaryFile(dir=self._folder).close()
 
-    def write(self, data: memoryview) -> None:
+    def write(self, pieces: Iterable[bytes]) -> None:
         with atomic_write(self.path, durable=True) as stream:
-            stream.write(data)
+            for piece in pieces:
+                stream.write(piece)
 
 
 class InStorage:
@@ -76,14 +78,17 @@ class InStorage:
                 f"Run again to go on from that checkpoint."
             )
 
-    def write(self, data: memoryview) -> None:
+    def write(self, pieces: Iterable[bytes]) -> None:
+        end = b""
         with atomic_write(self.name + self._query, before_replacing=self._require_unchanged) as stream:
-            stream.write(data)
+            for piece in pieces:
+                stream.write(piece)
+                end = (end + piece[-4096:])[-4096:]
         # Read back, so that a rival's copy in the same instant is not mistaken for ours.
         version = self._version()
         with self._open() as stream:
             last = stream.read_at(4096, max(0, stream.size() - 4096))
-        self._expected = version if last == data[-4096:] else ""
+        self._expected = version if last == end else ""
 
 
 def place_of(path: str | os.PathLike[str]) -> OnDisk | InStorage:

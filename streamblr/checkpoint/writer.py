@@ -90,9 +90,8 @@ class Writer:
 
     def write(self, checkpoint: Checkpoint) -> None:
         """Replace the checkpoint alone. For a server, which keeps the journal itself."""
-        data = container.encode(checkpoint)
         with failing("write", self.name, "Any earlier checkpoint is intact: make room or fix access, and run again."):
-            self.place.write(data)
+            self.place.write(container.encode(checkpoint))
 
     def save(self, checkpoint: Checkpoint) -> None:
         """Replace the checkpoint, and then trim its journal or remove one that belonged to another model."""

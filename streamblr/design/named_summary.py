@@ -10,17 +10,22 @@ from typing import Any
 import numpy as np
 
 from streamblr.design.chunks import Chunk, encode
+from streamblr.design.deferred import DeferredRows
 from streamblr.design.keyed_rows import KeyedRows, Parts, appended, require_room
 from streamblr.design.labels import Apart, kept_apart
 from streamblr.design.terms import Design, Levels, united
 from streamblr.errors import DataError
+from streamblr.linalg.thresholds import is_held_packed
 from streamblr.runtime.lazy import cached_property
 from streamblr.runtime.threads import thread_map
+from streamblr.summaries import large
 from streamblr.summaries.blocks import summarise
 from streamblr.summaries.summary import FADED, Summary
 
 # The summaries of groups that share their levels may take this many bytes.
 MOST_BYTES = 2 << 30
+# Rows that wait to be summarised may take this many.
+_MOST_DEFERRED_BYTES = 64 << 20
 # Part of a source shows a column to be an ID only with so many levels, in this share of the rows.
 _SURELY_AN_ID = 100_000, 0.999
 
@@ -51,7 +56,7 @@ def extended(design: Design, summary: Summary, own: Levels, levels: Levels) -> S
     """A summary over its `own` levels, laid out over all `levels`."""
     targets = len(design.targets)
     width = design.features(levels) + targets
-    return summary if summary.width == width else summary.extended(design.positions(own, levels, targets), width)
+    return summary if summary.width == width else large.extended(summary, design.positions(own, levels, targets), width)
 
 
 def trimmed(design: Design, summary: Summary, levels: Levels, used: Any = None) -> tuple[Summary, Levels]:
@@ -94,12 +99,16 @@ class NamedSummary:
     """`summary` has the shape (groups, views), over the levels of all groups. A model without groups has the key ''.
 
     Keys and levels are as the source spelled them. Rows that need the keyed form are all in `parts` instead.
+
+    A chunk of thousands of wide groups is far smaller than its summaries, so its rows are deferred until `settle`.
+    They are then folded in one chunk at a time, and so the result does not depend on when that is.
     """
 
     def __init__(self, keys: list[str], levels: Levels, summary: Summary, skipped: Skipped = _NONE_SKIPPED) -> None:
         self.keys, self.levels, self.skipped = keys, levels, skipped
         self._stack = summary  # may have room for more groups
         self.parts: Parts = ()
+        self._deferred: list[DeferredRows] = []
 
     @classmethod
     def empty(cls, design: Design, skipped: Skipped = _NONE_SKIPPED) -> NamedSummary:
@@ -131,28 +140,48 @@ class NamedSummary:
             return keyed
         require_groups(design, len(rows.keys))
         require_memory(design, len(rows.keys), rows.levels)
+        if is_held_packed(len(rows.keys), rows.block.width):
+            waiting = cls.empty(design, skipped)
+            waiting._deferred.append(DeferredRows.of(design, rows, chunk.source))
+            return waiting
         summary = summarise(rows.block, design.settings.forgetting, rows.groups, len(rows.keys))
         return cls(rows.keys, rows.levels, summary, skipped)
 
+    def settle(self) -> None:
+        """Summarise the deferred rows. Until then `keys`, `levels` and `summary` lack them."""
+        while self._deferred:
+            rows, total = self._deferred[0], NamedSummary(list(self.keys), self.levels, self._stack.copy())
+            for keys, summary in rows.summaries():
+                total.absorb(rows.design, NamedSummary(keys, rows.levels, summary), rows.source)
+            vars(self).pop("_places", None)
+            self.keys, self.levels, self._stack, self._deferred = (
+                total.keys,
+                total.levels,
+                total._stack,
+                self._deferred[1:],
+            )
+
     def to_state(self) -> dict[str, Any]:
+        self.settle()
         summary, skipped = self.summary.to_state(), self.skipped.to_state()
         parts = [part.to_state() for part in self.parts]
         return {"keys": list(self.keys), "levels": self.levels, "summary": summary, "skipped": skipped, "parts": parts}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> NamedSummary:
-        summary, skipped = Summary.from_state(state["summary"]), Skipped.from_state(state["skipped"])
+        summary, skipped = large.from_state(state["summary"]), Skipped.from_state(state["skipped"])
         rows = cls(state["keys"], levels_from_state(state["levels"]), summary, skipped)
         rows.parts = tuple(map(KeyedRows.from_state, state.get("parts", ())))
         return rows
 
     @property
     def summary(self) -> Summary:
-        return self._stack if len(self._stack) == len(self.keys) else self._stack[: len(self.keys)]
+        return self._stack if len(self._stack) == len(self.keys) else large.taken(self._stack, slice(len(self.keys)))
 
     @property
     def rows(self) -> int:
-        return int(self._stack.rows[:, FADED].sum()) + sum(part.summary.rows for part in self.parts)
+        elsewhere = sum(part.summary.rows for part in self.parts) + sum(map(len, self._deferred))
+        return int(self._stack.rows[:, FADED].sum()) + elsewhere
 
     @cached_property
     def _places(self) -> dict[str, int]:
@@ -160,6 +189,7 @@ class NamedSummary:
 
     def kept_apart(self, design: Design) -> Apart:
         """The numbers that these rows spell in more than one way."""
+        self.settle()
         if self.parts:
             return self.as_keyed(design)[0].kept_apart(design)
         found = [] if design.settings.by is None else [kept_apart(design.settings.by, self.keys)]
@@ -170,6 +200,8 @@ class NamedSummary:
 
     def absorb(self, design: Design, later: NamedSummary, source: str) -> None:
         """Add the rows that follow, taking over `later`'s memory. Past a limit, nothing changes."""
+        if later.keys or (later._deferred and sum(rows.nbytes for rows in self._deferred) > _MOST_DEFERRED_BYTES):
+            self.settle()
         if self.parts or later.parts or (self.keys and needs_keys(design, self.levels, later.levels)):
             for part in later.as_keyed(design):
                 self._add_part(design, part, source)
@@ -183,12 +215,13 @@ class NamedSummary:
             require_memory(design, len(self.keys) + len(new), levels)
             theirs = extended(design, later.summary, later.levels, levels)
             self._stack, self.levels = extended(design, self._stack, self.levels, levels), levels
-            if later.keys == self.keys:
+            if later.keys == self.keys and not is_held_packed(len(self.keys), theirs.width):
                 self._stack = design.settings.forgetting.joined(self.summary, theirs)
             else:
                 self._add_groups(new)
                 at = np.fromiter(map(self._places.__getitem__, later.keys), np.intp, len(later.keys))
-                self._stack[at] = design.settings.forgetting.joined(self._stack[at], theirs)
+                large.join(self._stack, at, theirs, design.settings.forgetting)
+        self._deferred += later._deferred
         self.skipped += later.skipped
 
     def as_keyed(self, design: Design) -> Parts:
@@ -205,6 +238,6 @@ class NamedSummary:
 
     def _add_groups(self, keys: list[str]) -> None:
         if (count := len(self.keys) + len(keys)) > len(self._stack):
-            self._stack = self._stack.padded(count + len(self.keys) // 4)
+            self._stack = large.padded(self._stack, count + len(self.keys) // 4)
         self._places.update((key, i) for i, key in enumerate(keys, len(self.keys)))
         self.keys += keys

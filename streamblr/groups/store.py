@@ -30,6 +30,7 @@ from streamblr.results.snapshot import Fit, Snapshot
 from streamblr.runtime.blas import serial_blas
 from streamblr.runtime.interrupts import finish
 from streamblr.runtime.lazy import cached_property
+from streamblr.summaries import large
 from streamblr.summaries.summary import FADED, Summary
 
 log = logging.getLogger("streamblr")
@@ -222,9 +223,12 @@ class GroupStore:
     def snapshot(self, *, summaries: bool = False) -> Snapshot:
         fits = []
         for stack, keys, groups in self._by_stack():
-            summary = stack.posterior.summary(groups, tied=True) if summaries else None
             names = list(map(self.name, keys)) if self.spellings else keys
-            fits.append(Fit(names, stack.features, stack.posterior.posteriors(groups), summary))
+            some = slice(0, 0)
+            for posterior in stack.posterior.posteriors(groups, whole=summaries):
+                some = slice(some.stop, some.stop + len(posterior.rows) // len(self.design.targets))
+                summary = stack.posterior.summary(groups[some], tied=True) if summaries else None
+                fits.append(Fit(names[some], stack.features, posterior, summary))
         answering = self._newcomer()
         newcomer = None if answering is None else Fit([], answering.features, answering.posterior.posterior())
         return Snapshot(self.features(), fits, newcomer, self.rows, self.skipped, self.stacks[0].posterior.population)
@@ -249,9 +253,10 @@ class GroupStore:
             members[self.places[key].stack if key in self.places else 0].append(i)
         stacks, commits, added = {}, [], {}
         for number, own in members.items():
-            summary, levels = later.summary if len(own) == len(keys) else later.summary[np.array(own)], later.levels
+            summary = later.summary if len(own) == len(keys) else large.taken(later.summary, np.array(own))
+            levels = later.levels
             if number:
-                summary, levels = trimmed(design, summary, levels)
+                summary, levels = trimmed(design, summary[:], levels)
             stack, newcomers = self.stacks[number], [] if number else new
             design.require_room(spelled := united(stack.features.spelled, levels), source)
             require_memory(design, stack.posterior.n_groups + len(newcomers), spelled)

@@ -246,7 +246,7 @@ class Posterior:
                     value -= _log_integral(self.tuning.made_up_dof, made_up_misfit)
         return np.where(np.isnan(self.tuning.constant), value, np.nan)
 
-    @property
+    @cached_property
     def strengths(self) -> Array:
         """(b, 1 + features): the diagonal of the prior precision, in units of the noise precision."""
         if self.penalty.pooled:

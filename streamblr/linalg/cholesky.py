@@ -28,6 +28,10 @@ def cell_count(width: int) -> int:
     return MEAN + width * (width + 2)
 
 
+def packed_count(width: int) -> int:
+    return MEAN + 2 * width + width * (width + 1) // 2
+
+
 @lru_cache(maxsize=4)
 def _packed_cells(width: int) -> Mask:
     """All the cells but the zeros under the triangle's diagonal."""
@@ -73,7 +77,7 @@ class Cholesky:
 
     @classmethod
     def unpacked(cls, packed: Array, width: int) -> Cholesky:
-        if packed.shape[-1] != MEAN + 2 * width + width * (width + 1) // 2:
+        if packed.shape[-1] != packed_count(width):
             raise ValueError("a factor does not fit the model's columns")
         result = cls.zeros(width, *packed.shape[:-1])
         result.cells[np.broadcast_to(_packed_cells(width), result.cells.shape)] = packed.ravel()

@@ -39,6 +39,15 @@ STACKED_GROUP_ROWS = 2_000
 SLAB_ROWS = 128
 # Most cells of a stack that are worked on at once, so that the temporary arrays stay small.
 SLICE_CELLS = 1 << 19
+# Most cells of a stack of wide triangles that is held as squares.
+UNPACKED_CELLS = 1 << 23
+# Fewest triangles in a stack that is packed. With fewer, the work on one of them takes as much memory as is saved.
+FEWEST_PACKED = 16
+
+
+def is_held_packed(count: int, width: int) -> bool:
+    """Narrow triangles are never packed, since a call for each would cost more than its arithmetic."""
+    return width > SMALL_TRIANGLE and count >= FEWEST_PACKED and count * width**2 > UNPACKED_CELLS
 
 
 def slices_of_stack(count: int, width: int) -> list[slice]:

@@ -10,6 +10,7 @@ from streamblr.design.features import Features
 from streamblr.design.labels import level_of
 from streamblr.design.named_summary import Skipped
 from streamblr.design.terms import Design
+from streamblr.inference.abridged import Abridged
 from streamblr.inference.population.population import Population
 from streamblr.inference.posterior import Posterior
 from streamblr.results.columns import coefficient_columns
@@ -57,7 +58,8 @@ class Snapshot:
         return self._places.get(self._key(key), (-1, 0))
 
     def table(self, *, with_cov: bool = False) -> dict[str, pa.Array]:
-        """The columns of a table with a row for each coefficient."""
+        """The columns of a table with a row for each coefficient. Abridged posteriors go without `cov`."""
+        with_cov = with_cov and not any(isinstance(fit.posterior, Abridged) for fit in self.fits)
         settings = self.design.settings
         stacks = [([None] if settings.by is None else fit.keys, fit.posterior) for fit in self.fits]
         return coefficient_columns(stacks, settings.target_names, with_cov=with_cov)

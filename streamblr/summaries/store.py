@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from streamblr.linalg.arrays import Array, Indices, Mask
+from streamblr.linalg.thresholds import is_held_packed, slices_of_stack
+from streamblr.summaries import large
 from streamblr.summaries.forgetting import Forgetting
 from streamblr.summaries.summary import FADED, LIFETIME, Summary
 
@@ -27,6 +29,9 @@ class SummaryStore:
 
     Several stored columns may be tied to one column of the regression, as the spellings of a level are. They
     are added up on reading, so they can still be told apart later.
+
+    With thousands of wide groups `settled` is packed, and blocks go straight into it. Then only the groups that have
+    had single rows ever touch their memory in `recent`.
     """
 
     forgetting: Forgetting
@@ -39,6 +44,8 @@ class SummaryStore:
     def of(cls, forgetting: Forgetting, summary: Summary, ties: Indices | None = None) -> SummaryStore:
         """A store that takes over the memory of `summary`."""
         ties = np.arange(summary.width) if ties is None else ties
+        if is_held_packed(len(summary), summary.width):
+            summary = large.padded(summary, len(summary))
         return cls(forgetting, summary, _after(summary), np.zeros(len(summary), np.intp), ties)
 
     def to_state(self) -> dict[str, Any]:
@@ -46,16 +53,16 @@ class SummaryStore:
         state: dict[str, Any] = {"blocks": self.blocks.copy()}
         for name, summary in ("settled", self.settled), ("recent", self.recent):
             groups = np.flatnonzero(summary.rows[:, FADED])
-            some = summary if len(groups) == len(self) else summary[groups]
+            some = summary if len(groups) == len(self) else large.taken(summary, groups)
             state[name] = {"groups": groups} | some.to_state() if len(groups) else None
         return state
 
     @classmethod
     def from_state(cls, state: dict[str, Any], forgetting: Forgetting, ties: Indices) -> SummaryStore:
         blocks = np.array(state["blocks"], np.intp)
-        settled = Summary.empty(len(ties), len(blocks), forgetting.views)
+        settled = large.empty(len(ties), len(blocks), forgetting.views)
         if stored := state["settled"]:
-            settled[stored["groups"]] = Summary.from_state(stored)
+            settled[stored["groups"]] = large.from_state(stored)
         recent = _after(settled)
         if stored := state["recent"]:
             recent[stored["groups"]] = Summary.from_state(stored)
@@ -66,7 +73,16 @@ class SummaryStore:
 
     def __getitem__(self, groups: Indices) -> SummaryStore:
         """A copy of some groups."""
-        return replace(self, settled=self.settled[groups], recent=self.recent[groups], blocks=self.blocks[groups])
+        settled = large.taken(self.settled, groups)
+        recent = self._recent_beside(settled, groups) if large.is_packed(settled) else self.recent[groups]
+        return replace(self, settled=settled, recent=recent, blocks=self.blocks[groups])
+
+    def _recent_beside(self, settled: Summary, groups: Indices, positions: Indices | None = None) -> Summary:
+        """A copy of some groups' recent rows, with the shape of `settled`. It writes only the groups that have any."""
+        recent, active = _after(settled), np.flatnonzero(self.recent.rows[groups, FADED])
+        some = self.recent[groups[active]]
+        recent[active] = some if positions is None else some.extended(positions, settled.width)
+        return recent
 
     def __setitem__(self, groups: Which, other: SummaryStore) -> None:
         self.settled[groups], self.recent[groups], self.blocks[groups] = other.settled, other.recent, other.blocks
@@ -74,11 +90,13 @@ class SummaryStore:
     def padded(self, length: int) -> SummaryStore:
         """With empty groups at the end."""
         blocks = np.pad(self.blocks, (0, length - len(self)))
-        return replace(self, settled=self.settled.padded(length), recent=self.recent.padded(length), blocks=blocks)
+        settled = large.padded(self.settled, length)
+        return replace(self, settled=settled, recent=self._recent_beside(settled, np.arange(len(self))), blocks=blocks)
 
     def extended(self, positions: Indices, ties: Indices) -> SummaryStore:
         """With the stored columns at `positions` among new ones that were zero."""
-        settled, recent = (part.extended(positions, len(ties)) for part in (self.settled, self.recent))
+        settled = large.extended(self.settled, positions, len(ties))
+        recent = self._recent_beside(settled, np.arange(len(self)), positions)
         return SummaryStore(self.forgetting, settled, recent, self.blocks.copy(), ties)
 
     def buffers(self) -> tuple[Array, Array, Indices, int, float, bool]:
@@ -131,6 +149,26 @@ class SummaryStore:
         constants = np.zeros((len(value), int(self.ties.max()) + 1))
         np.add.at(constants.T, self.ties, np.where(still, value, np.nan).T)
         return constants
+
+    @property
+    def packed(self) -> bool:
+        return large.is_packed(self.settled)
+
+    def staged_packed(self, which: Which, later: Summary) -> Callable[[], None]:
+        """For a packed store: the function that settles the groups' recent rows, followed by those of `later`."""
+        groups, settled = np.arange(len(self))[which], self.settled.copy()
+        active = groups[self.recent.rows[groups, FADED] > 0]
+        for some in slices_of_stack(len(active), settled.width):
+            settled[active[some]] = self.stored(active[some])
+        large.join(settled, groups, later, self.forgetting)
+
+        def assign() -> None:
+            self.settled[:] = settled
+            for group in active:
+                self.recent[group] = Summary.empty(settled.width, self.forgetting.views)
+            self.recent.clock[groups], self.blocks[groups] = settled.clock[groups], 0
+
+        return assign
 
     def followed_by(self, groups: Which, later: Summary) -> Summary:
         """What `recent` becomes with the rows of `later`."""
