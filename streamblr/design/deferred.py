@@ -29,6 +29,7 @@ class DeferredRows:
         assert rows.groups is not None
         order = np.argsort(rows.groups.astype(np.min_scalar_type(len(rows.keys))), kind="stable")
         block = replace(rows.block, values=rows.block.values[1:]).take(order)
+        block.sparse = [replace(term, codes=term.codes.astype(np.min_scalar_type(term.size))) for term in block.sparse]
         return cls(design, source, rows.keys, rows.levels, block, np.bincount(rows.groups))
 
     def __len__(self) -> int:
@@ -36,7 +37,7 @@ class DeferredRows:
 
     @property
     def nbytes(self) -> int:
-        return 8 * len(self) * (len(self.block.values) + len(self.block.sparse))
+        return self.block.values.nbytes + sum(term.codes.nbytes for term in self.block.sparse)
 
     def summaries(self) -> Iterator[tuple[list[str], Summary]]:
         """A slice of the keys at a time."""
@@ -44,5 +45,6 @@ class DeferredRows:
         for some in slices_of_stack(len(self.keys), self.block.width):
             block, sizes = self.block.take(np.arange(starts[some.start], starts[some.stop])), self.sizes[some]
             block.values = np.pad(block.values, [(1, 0), (0, 0)])
+            block.sparse = [replace(term, codes=term.codes.astype(np.intp)) for term in block.sparse]
             groups = np.repeat(np.arange(len(sizes)), sizes)
             yield self.keys[some], summarise(block, self.design.settings.forgetting, groups, len(sizes))

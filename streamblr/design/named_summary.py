@@ -148,18 +148,15 @@ class NamedSummary:
         return cls(rows.keys, rows.levels, summary, skipped)
 
     def settle(self) -> None:
-        """Summarise the deferred rows. Until then `keys`, `levels` and `summary` lack them."""
-        while self._deferred:
-            rows, total = self._deferred[0], NamedSummary(list(self.keys), self.levels, self._stack.copy())
+        """Summarise the deferred rows. Until then `keys`, `levels` and `summary` lack them.
+
+        After an error this holds only some of its rows, and must be dropped.
+        """
+        waiting, self._deferred = self._deferred, []
+        while waiting:
+            rows = waiting.pop(0)
             for keys, summary in rows.summaries():
-                total.absorb(rows.design, NamedSummary(keys, rows.levels, summary), rows.source)
-            vars(self).pop("_places", None)
-            self.keys, self.levels, self._stack, self._deferred = (
-                total.keys,
-                total.levels,
-                total._stack,
-                self._deferred[1:],
-            )
+                self.absorb(rows.design, NamedSummary(keys, rows.levels, summary), rows.source)
 
     def to_state(self) -> dict[str, Any]:
         self.settle()
@@ -238,6 +235,7 @@ class NamedSummary:
 
     def _add_groups(self, keys: list[str]) -> None:
         if (count := len(self.keys) + len(keys)) > len(self._stack):
-            self._stack = large.padded(self._stack, count + len(self.keys) // 4)
+            room = 0 if is_held_packed(count, self._stack.width) else len(self.keys) // 4
+            self._stack = large.padded(self._stack, count + room)
         self._places.update((key, i) for i, key in enumerate(keys, len(self.keys)))
         self.keys += keys

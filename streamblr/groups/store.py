@@ -14,12 +14,13 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from streamblr.design.features import Features
-from streamblr.design.labels import Apart, level_of, name_of
+from streamblr.design.labels import Apart, identity, level_of, name_of
 from streamblr.design.named_summary import NamedSummary, Skipped, extended, require_groups, require_memory, trimmed
 from streamblr.design.terms import Design, Levels, united
 from streamblr.errors import DataError, UndeterminedError
@@ -65,7 +66,7 @@ class GroupStore:
         return {
             "stacks": [stack.to_state() for stack in self.stacks],
             "keys": [text for key in self.places for text in self.spellings.get(key, [key])[:1]],
-            "places": np.array(list(self.places.values()), np.intp).reshape(-1, 2),
+            "places": np.fromiter(chain.from_iterable(self.places.values()), np.intp).reshape(-1, 2),
             "skipped": self.skipped.to_state(),
             "apart": sorted(self.apart),
             "other_spellings": [text for texts in self.spellings.values() for text in texts[1:]],
@@ -213,12 +214,17 @@ class GroupStore:
 
     def _by_stack(self) -> Iterator[tuple[Stack, list[str], Indices]]:
         """Each stack that is in use, with its keys and their ascending groups."""
+        if len(self.stacks) == 1 and self.places:
+            groups = np.array([place.group for place in self.places.values()], np.intp)
+            if (np.diff(groups) > 0).all():
+                yield self.stacks[0], list(self.places), groups
+                return
         members = defaultdict(list)
         for key, (stack, group) in self.places.items():
             members[stack].append((group, key))
         for stack in sorted(members):
-            groups, keys = zip(*sorted(members[stack]), strict=True)
-            yield self.stacks[stack], list(keys), np.array(groups, np.intp)
+            numbers, keys = zip(*sorted(members[stack]), strict=True)
+            yield self.stacks[stack], list(keys), np.array(numbers, np.intp)
 
     def snapshot(self, *, summaries: bool = False) -> Snapshot:
         fits = []
@@ -245,12 +251,14 @@ class GroupStore:
     @serial_blas
     def absorb(self, later: NamedSummary, source: str) -> None:
         """Add the rows that follow. What they keep apart must be apart already."""
-        design, keys = self.design, list(map(self.key, later.keys))
+        design, keys = self.design, list(map(self.key if self.apart else identity, later.keys))
         new = [key for key in keys if key not in self.places]
         require_groups(design, len(self.places) + len(new))
-        members = defaultdict(list)
-        for i, key in enumerate(keys):
+        members: dict[int, list[int]] = defaultdict(list)
+        for i, key in enumerate(keys) if len(self.stacks) > 1 else ():
             members[self.places[key].stack if key in self.places else 0].append(i)
+        if keys and not members:
+            members[0] = list(range(len(keys)))
         stacks, commits, added = {}, [], {}
         for number, own in members.items():
             summary = later.summary if len(own) == len(keys) else large.taken(later.summary, np.array(own))
@@ -266,7 +274,8 @@ class GroupStore:
             groups = [(self.places.get(keys[i]) or added[keys[i]]).group for i in own]
             which = slice(groups[0], groups[0] + 1) if len(groups) == 1 else np.array(groups, np.intp)
             commits.append(stack.posterior.staged(extended(design, summary, levels, spelled), which))
-        finish(self._commit, commits, stacks, added, self.respelled(later.keys), self.skipped + later.skipped)
+        spellings = self.respelled(later.keys) if self.spellings or keys != later.keys else {}
+        finish(self._commit, commits, stacks, added, spellings, self.skipped + later.skipped)
 
     def respelled(self, texts: Sequence[str]) -> dict[str, list[str]]:
         """The entries of `spellings` that a source with these keys changes."""

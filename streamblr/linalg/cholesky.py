@@ -190,6 +190,12 @@ class Cholesky:
         result.triangle[...] = triangles.downdate(self.triangle, np.sqrt(share * self.weight) * gap)
         return result
 
+    @serial_blas
+    def total(self) -> Cholesky:
+        """The factor of the rows of a whole stack."""
+        origin = self.mean[self.weight.argmax()]
+        return Cholesky.of_shifted(triangles.triangle_of(self.shifted(origin).reshape(-1, 1 + self.width)), origin)
+
     def scaled(self, keep: Array) -> Cholesky:
         """Every row's weight multiplied by `keep`, which has this stack's shape."""
         result = self.copy()

@@ -50,6 +50,10 @@ class PackedFactors:
     def copy(self) -> PackedFactors:
         return self.take(slice(None))
 
+    def release(self, groups: slice) -> None:
+        """Let go of some groups, which cannot be read again."""
+        self._each[groups] = None
+
     def packed(self) -> PackedFactors:
         return self.copy()
 

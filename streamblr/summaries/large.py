@@ -61,6 +61,8 @@ def extended(stack: Summary, positions: Indices, width: int) -> Summary:
 
 
 def join(stack: Summary, groups: Indices, later: Summary, forgetting: Forgetting) -> None:
-    """Add to some groups of a stack, in place, the rows that follow."""
+    """Add to some groups of a stack, in place, the rows that follow. A packed `later` is used up."""
     for some in slices_of_stack(len(groups), stack.width):
         stack[groups[some]] = forgetting.joined(stack[groups[some]], later[some])
+        if is_packed(later):
+            cast(PackedFactors, later.factor).release(some)

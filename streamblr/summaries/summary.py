@@ -156,6 +156,12 @@ class Summary:
         counts[..., CLOCK] = np.maximum(self.clock, other.clock)
         return Summary(counts, self.factor.merged(other.factor))
 
+    def total(self) -> Summary:
+        """From a stack of (groups, views), in which every group has rows: all of them as one group."""
+        counts = self.counts.sum(axis=0)
+        counts[:, CLOCK] = self.clock.max(axis=0)
+        return Summary(counts, Cholesky.stack([self.factor[:, view].total() for view in range(len(counts))]))[None]
+
     def without(self, row: Summary) -> Summary:
         """Take back the single row that `row` summarises. Neither may be a stack."""
         if self.rows == 1:

@@ -64,14 +64,19 @@ class Basis:
         return np.asarray(rows.reshape(-1, len(change)) @ change).reshape(rows.shape)
 
     def made_up_rows(self, mean: Array, root: Array, noise_sd: Array, misfit: float) -> Cholesky:
-        """The factors of the priors N(mean, root root'), relative to each noise, which bring `misfit` with them."""
-        count, size = mean.shape
+        """The factors of the priors N(mean, root root'), relative to each noise, which bring `misfit` with them.
+
+        There may be one `mean` and `root` for all.
+        """
+        count, size = len(noise_sd), mean.shape[1]
         # Factored from its far corner, a covariance gives the inverse of its precision's upper factor.
-        flipped = block_update(np.zeros((count, size, size)), (self.matrix @ root)[:, ::-1].swapaxes(1, 2))
+        flipped = block_update(np.zeros((len(root), size, size)), (self.matrix @ root)[:, ::-1].swapaxes(1, 2))
         precision = triangles.invert(np.ascontiguousarray(flipped[:, ::-1, ::-1].swapaxes(1, 2)))
         rows = np.zeros((count, size + 1, size + 1))
         rows[:, :-1, :-1] = precision * noise_sd[:, None, None]
-        rows[:, :-1, -1] = np.einsum("bij,bj->bi", rows[:, :-1, :-1], mean @ self.matrix.T) * self.target_sd
+        rows[:, :-1, -1] = (precision @ (mean @ self.matrix.T)[:, :, None])[:, :, 0] * (
+            noise_sd[:, None] * self.target_sd
+        )
         rows[:, -1, -1] = np.sqrt(misfit) * self.target_sd
         if self.intercept:
             return Cholesky.of_shifted(rows, np.broadcast_to(self.centre, (count, size)))

@@ -36,17 +36,6 @@ _WIDEST = 1e8
 _Reader = Callable[[Indices], Summary]
 
 
-def _total(summaries: Summary) -> Summary:
-    """All of a stack merged, in a stack of one."""
-    while len(summaries) > 1:
-        half = len(summaries) // 2
-        merged = summaries[:half].merged(summaries[half : 2 * half])
-        if len(summaries) % 2:
-            merged[:1] = merged[:1].merged(summaries[-1:])
-        summaries = merged
-    return summaries
-
-
 def _sample(read: _Reader, groups: Indices, basis: Basis) -> Indices:
     """Groups at even steps through an order that depends on their rows alone: by number, and then by a projection."""
     width = len(basis.centre)
@@ -178,7 +167,7 @@ def learn(penalty: Penalty, store: SummaryStore) -> tuple[Population, ...]:
         views = store.read(groups[some])
         if store.forgetting.timed:
             views[:, FADED] = aged(views[:, FADED], store.forgetting, now)
-        return _total(views)
+        return views.total()
 
     views = reduce(Summary.merged, map(slice_total, slices_of_stack(len(groups), layout.features + layout.targets)))
     data = views[:, FADED].per_target(layout.targets)

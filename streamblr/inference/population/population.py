@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,15 @@ from streamblr.inference.population.marginal import Marginal, mean_and_root
 from streamblr.inference.population.noise import Noise
 from streamblr.linalg import triangles
 from streamblr.linalg.arrays import Array, Indices
+from streamblr.linalg.block_update import block_update
+from streamblr.runtime.lazy import cached_property
 from streamblr.summaries.forgetting import Forgetting
 from streamblr.summaries.summary import Summary
 
 # Taking a group out leaves at least this share of the mean's precision, which would otherwise be rounding error.
 _LEAST_SHARE = 1e-9
+# No group is taken out if each is sure to have less than this share.
+_NEGLIGIBLE_SHARE = 0.01
 # A group whose rows have faded to less than this share of their weight says nothing of the population.
 _FADED_AWAY = 1e-100
 
@@ -63,7 +67,8 @@ class Population:
     constants: Array  # (features,): the value of each numeric column that had not varied, and NaN for the others
 
     def to_state(self) -> dict[str, Any]:
-        return vars(self) | {"basis": vars(self.basis), "noise": np.array(self.noise), "now": np.array([self.now])}
+        state = {field.name: getattr(self, field.name) for field in fields(self)}
+        return state | {"basis": vars(self.basis), "noise": np.array(self.noise), "now": np.array([self.now])}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Population:
@@ -118,9 +123,18 @@ class Population:
         share = self.noise.variance / (self.noise.variance + self.line_variance)
         return replace(self, dof=1 / (share / self.noise.dof + (1 - share) / self.groups))
 
+    @cached_property
+    def _mean_and_root(self) -> tuple[Array, Array]:
+        return mean_and_root(self.known)
+
+    @cached_property
+    def _is_settled(self) -> bool:
+        """Whether the mean is known so well, beside the spread, that no one group can have moved it."""
+        return bool(np.linalg.norm(np.linalg.solve(self.spread, self._mean_and_root[1]), 2) ** 2 < _NEGLIGIBLE_SHARE)
+
     def _from_the_others(self, rows: Array, variances: Array) -> tuple[Array, Array]:
         """For each group, what all the others say of the mean: its estimate, and a root of its covariance."""
-        mean, root = mean_and_root(self.known)
+        mean, root = self._mean_and_root
         marginal = Marginal.of(rows, self.spread, variances)
         leverage = marginal.rows[:, :, :-1] @ root
         widening = triangles.invert(_what_is_left(leverage.swapaxes(1, 2) @ leverage))
@@ -136,10 +150,12 @@ class Population:
         count, basis, noise = len(groups), self.basis, self.noise
         variances = np.full(count, noise.variance)
         variances[data.rows > 0] = self.variances[groups[data.rows > 0]]
-        rows = basis.rows(data.factor)
-        as_counted = basis.rows(aged(data, forgetting, self.now).factor) if forgetting.timed else rows
-        mean, root = self._from_the_others(as_counted, variances)
+        rows, (mean, root) = basis.rows(data.factor), (one[None] for one in self._mean_and_root)
+        if not self._is_settled:
+            as_counted = basis.rows(aged(data, forgetting, self.now).factor) if forgetting.timed else rows
+            mean, root = self._from_the_others(as_counted, variances)
         root = np.concatenate([root, np.broadcast_to(self.spread, root.shape)], axis=2)
+        root = block_update(np.zeros((len(root), *self.spread.shape)), root.swapaxes(1, 2)).swapaxes(1, 2)
 
         # The engine finds the noise by dividing the misfit, so it is told by what.
         stated = noise.dof == math.inf
