@@ -49,6 +49,7 @@ from streamblr.inference.schedule import rows_after_new_column, rows_between_pop
 from streamblr.linalg import triangles
 from streamblr.linalg.arrays import Array, Indices
 from streamblr.linalg.cholesky import Cholesky, cell_count
+from streamblr.linalg.thresholds import slices_of_stack
 from streamblr.runtime.blas import serial_blas
 from streamblr.runtime.lazy import LazyModule
 from streamblr.summaries.store import SummaryStore, Which
@@ -267,11 +268,14 @@ class Solver:
         if not self.population:
             lifetime = views[:, LIFETIME].per_target(layout.targets) if store.forgetting else data
             return evidence.tune(_for_columns(self.penalty, views), data, lifetime)
-        each = [
-            one.tuning(data[target :: layout.targets], groups, layout.families, store.forgetting)
-            for target, one in enumerate(self.population)
-        ]
-        return _as_stack(Tuning(*(np.stack(values, axis=1) for values in zip(*each, strict=True))))
+        tuning = Tuning.blank(self.penalty, len(groups), layout.targets)
+        for target, population in enumerate(self.population):
+            own = data[target :: layout.targets]
+            for some in slices_of_stack(len(groups), own.width):
+                found = population.tuning(own[some], groups[some], layout.families, store.forgetting)
+                for mine, values in zip(tuning, found, strict=True):
+                    mine[some, target] = values
+        return _as_stack(tuning)
 
     def prepare(self, store: SummaryStore, group: int) -> Posterior | None:
         """Build the group's factor if it is stale, and in that case return its posterior."""

@@ -39,6 +39,8 @@ STACKED_GROUP_ROWS = 2_000
 SLAB_ROWS = 128
 # Most cells of a stack that are worked on at once, so that the temporary arrays stay small.
 SLICE_CELLS = 1 << 19
+# The same for small triangles.
+SMALL_SLICE_CELLS = 1 << 17
 # Most cells of a stack of wide triangles that is held as squares.
 UNPACKED_CELLS = 1 << 23
 # Fewest triangles in a stack that is packed. With fewer, the work on one of them takes as much memory as is saved.
@@ -53,6 +55,8 @@ def is_held_packed(count: int, width: int) -> bool:
 def slices_of_stack(count: int, width: int) -> list[slice]:
     """Even slices of so many triangles."""
     parts = min(count, -(-count * width**2 // SLICE_CELLS))
+    if count and width <= SMALL_TRIANGLE:  # as few as stay in cache, but enough for the compiled kernels
+        parts = max(1, count // max(MANY_TRIANGLES, SMALL_SLICE_CELLS // max(width, 1) ** 2))
     return [slice(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
 
 

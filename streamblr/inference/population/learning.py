@@ -26,7 +26,7 @@ from streamblr.summaries.store import SummaryStore
 from streamblr.summaries.summary import FADED, LIFETIME, Summary
 
 # The spread and the noise are learned from so many groups at most, or from fewer if they are wide.
-_SAMPLE, _SMALLEST_SAMPLE, _SAMPLE_CELLS = 1_000, 100, 1 << 20
+_SAMPLE, _SMALLEST_SAMPLE, _SAMPLE_COLUMNS = 2_000, 200, 5_000
 _MOST_ROUNDS = 40
 # The search ends once a round gains less in log posterior, and changes the noise by less.
 _LEAST_GAIN, _LEAST_CHANGE = 0.01, 0.02
@@ -39,7 +39,7 @@ _Reader = Callable[[Indices], Summary]
 def _sample(read: _Reader, groups: Indices, basis: Basis) -> Indices:
     """Groups at even steps through an order that depends on their rows alone: by number, and then by a projection."""
     width = len(basis.centre)
-    if len(groups) <= (size := min(_SAMPLE, max(_SAMPLE_CELLS // width**2, _SMALLEST_SAMPLE))):
+    if len(groups) <= (size := min(_SAMPLE, max(_SAMPLE_COLUMNS // width, _SMALLEST_SAMPLE))):
         return groups
     direction, counts, projections = 1 + np.sqrt(np.arange(2, len(basis.matrix) + 3)) % 1 / np.e, [], []
     for some in slices_of_stack(len(groups), width):
