@@ -181,7 +181,7 @@ class _Encoder:
     def _kept_categories(self, factor: Factor) -> _Labelled | KeyColumn:
         if factor.column in self.labelled:
             if isinstance(found := self.labelled[factor.column], KeyColumn):
-                return KeyColumn(found.codes if self.kept is None else found.codes[self.kept], found.labels)
+                return found if self.kept is None else KeyColumn(found.codes[self.kept], found.labels)
             if self.kept is None:
                 return found
             codes, labels = found

@@ -127,12 +127,15 @@ class KeyColumn(NamedTuple):
     codes: Indices
     labels: pa.Array
     missing: Mask | None = None  # the rows without a level, whose codes mean nothing
+    all_used: bool = False
 
     @classmethod
     def of(cls, column: pa.ChunkedArray | values.Coded, missing: MissingValues | None) -> KeyColumn:
         """Raises Unfit."""
         if isinstance(column, pa.ChunkedArray) and column.type in (INTEGER, pa.int32()) and not column.null_count:
             codes, labels = _encoded(buffers.whole(column).cast(INTEGER))
+            if missing is None:
+                return cls(codes, labels, all_used=True)
         else:
             coded = column if isinstance(column, values.Coded) else values.Coded(column)
             codes, (labels, repeats) = coded.codes, _labels_of(coded)
@@ -147,6 +150,8 @@ class KeyColumn(NamedTuple):
 
     def used(self) -> tuple[Indices, pa.Array]:
         """For rows that all have a level: their codes into only the labels that occur."""
+        if self.all_used:
+            return self.codes, self.labels
         used, codes = distinct(self.codes, len(self.labels))
         return codes, self.labels if len(used) == len(self.labels) else taken(self.labels, used)
 

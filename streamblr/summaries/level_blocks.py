@@ -101,10 +101,11 @@ class LevelBlocks:
             rows[step, column] = 1.0
             for later in order[step + 1 :]:
                 left = values[later]
-                for _ in range(2):
+                for again in False, True:
                     explained = sums(codes, size, weighted, left)
-                    slopes = explained / divisors
-                    rows[step, later] += slopes
+                    slopes = np.divide(explained, divisors, out=None if again else rows[step, later])
+                    if again:
+                        rows[step, later] += slopes
                     np.take(slopes, codes, out=fitted, mode="clip")
                     left -= fitted if basis is None else np.multiply(fitted, basis, out=fitted)
                     if step or typical_weight * np.dot(left, left) >= _PROJECT_AGAIN * np.dot(explained, slopes):
