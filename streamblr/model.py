@@ -166,7 +166,7 @@ class Model(Results):
             if design is not store.design and design.columns != store.design.columns:
                 raise UsageError("Another thread gave this model columns of other kinds. Try again.")
             if replacing is not None:
-                store = forms.without(store, replacing, source)
+                store = store.without(replacing)
             store = forms.for_rows(store, rows).keeping_apart(rows.kept_apart(design))
             store.absorb(rows, source)
             self._go_on_with(store)

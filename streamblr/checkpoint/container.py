@@ -65,10 +65,11 @@ def _packed(state: dict[str, Any]) -> list[memoryview]:
 
 
 def _state_column(pieces: list[memoryview], rows: int) -> pa.ChunkedArray:
-    """The bytes, spread over the rows in large cells with nulls between them, so that pages stay small."""
+    """The bytes, spread over the rows in large cells with empty ones between them, so that pages stay small."""
     runs: list[memoryview] = []
-    for is_small, run in groupby(pieces, lambda piece: len(piece) < _SMALL_PIECE):
-        runs += [memoryview(b"".join(run))] if is_small else run
+    for is_small, group in groupby(pieces, lambda piece: len(piece) < _SMALL_PIECE):
+        alike = list(group)
+        runs += [memoryview(b"".join(alike))] if is_small else alike
     if len(runs) > rows:
         runs = [memoryview(b"".join(runs))]
     total, chunks, spare = sum(map(len, runs)), [], rows - len(runs)
@@ -76,11 +77,7 @@ def _state_column(pieces: list[memoryview], rows: int) -> pa.ChunkedArray:
     for run, count in zip(runs, counts.tolist(), strict=True):
         cuts = np.arange(count + 1) * -(-len(run) // _CELL_BYTES) // count * _CELL_BYTES
         cuts = np.minimum(cuts, len(run))
-        parts = [
-            pa.py_buffer(np.packbits(cuts[1:] > cuts[:-1], bitorder="little")),
-            pa.py_buffer(cuts),
-            pa.py_buffer(run),
-        ]
+        parts = [None, pa.py_buffer(cuts), pa.py_buffer(run)]
         chunks.append(pa.Array.from_buffers(pa.large_binary(), count, parts))
     return pa.chunked_array(chunks)
 

@@ -30,6 +30,7 @@ else:
 # An array for each of a key's factors, of int64 or of text. Together they name each level once.
 Labels = tuple[pa.Array, ...]
 INTEGER, TEXT = pa.int64(), pa.large_string()
+_MANY_LABELS = 100_000
 
 
 def integers(column: pa.Array) -> Indices:
@@ -118,6 +119,8 @@ def united(parts: Sequence[Labels]) -> tuple[list[Indices], Labels]:
         mixed = any(column.type == TEXT for column in own)
         columns.append(pa.concat_arrays([column.cast(TEXT) for column in own] if mixed else own))
     codes, labels = encoded(columns)
+    if len(codes) > _MANY_LABELS and labels[0].type == TEXT:
+        pa.default_memory_pool().release_unused()  # its hash table
     return np.split(codes, np.cumsum([len(part[0]) for part in parts])[:-1]), labels
 
 

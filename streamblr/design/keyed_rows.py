@@ -69,10 +69,19 @@ class KeyedRows:
             labels, summaries = [labels for _, labels in united], [part.summary for part in parts]
             codes, sizes = [codes for codes, _ in united], [len(own[0]) for own in labels]
             whole = cls(labels, KeyedSummary.merged(summaries, forgetting, codes, sizes))
-        if not forgetting or (lasting := whole.summary.lasting()) is None:
-            return whole
-        each = zip(whole.labels, lasting[1], strict=True)
-        return cls([tuple(key_labels.taken(column, kept) for column in own) for own, kept in each], lasting[0])
+        return whole._lasting() if forgetting else whole
+
+    def without(self, row: KeyedRows) -> KeyedRows:
+        """Take back a single row, and any level that only it had."""
+        codes = [key_labels.united(pair)[0] for pair in zip(self.labels, row.labels, strict=True)]
+        levels = [int((mine == own[0]).argmax()) for mine, own in codes]
+        return KeyedRows(self.labels, self.summary.without(row.summary, levels))._lasting()
+
+    def _lasting(self) -> KeyedRows:
+        if (lasting := self.summary.lasting()) is None:
+            return self
+        each = zip(self.labels, lasting[1], strict=True)
+        return KeyedRows([tuple(key_labels.taken(column, kept) for column in own) for own, kept in each], lasting[0])
 
     def kept_apart(self, design: Design) -> Apart:
         keys = keys_of(design)

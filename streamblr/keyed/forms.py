@@ -11,7 +11,6 @@ from streamblr.design.keyed_rows import KeyedRows
 from streamblr.design.keys import keys_of
 from streamblr.design.named_summary import NamedSummary, needs_keys
 from streamblr.design.terms import Design
-from streamblr.errors import DataError
 from streamblr.groups import learning, merging
 from streamblr.groups.store import GroupStore
 from streamblr.inference.layout import Layout
@@ -49,16 +48,6 @@ def learn(store: Store, events: Sequence[Event], max_new: int | None, *, judge: 
     if judge:
         learning.require_no_measurements(store, events)
     return learning.learn(store, events, max_new)
-
-
-def without(store: Store, row: NamedSummary, source: str) -> Store:
-    """A copy without a single row that was absorbed."""
-    if isinstance(store, KeyedStore):
-        raise DataError(
-            f"{source}: its last line was counted and has since become longer. A model with a bar or a large "
-            f"category cannot take that row back, so fit again with `restart=True`."
-        )
-    return store.without(row)
 
 
 def layout_of(store: Store) -> Layout:

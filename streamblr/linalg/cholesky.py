@@ -187,7 +187,8 @@ class Cholesky:
         gap = self._gap(row)
         share = row.weight / result.weight
         result._move_centre(self.centre, -share * gap)
-        result.triangle[...] = triangles.downdate(self.triangle, np.sqrt(share * self.weight) * gap)
+        if self.width:
+            result.triangle[...] = triangles.downdate(self.triangle, np.sqrt(share * self.weight) * gap)
         return result
 
     @serial_blas

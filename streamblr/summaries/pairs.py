@@ -20,7 +20,7 @@ def distinct(codes: Indices, size: int) -> tuple[Indices, Indices]:
         places[used] = np.arange(len(used))
         return used, codes if len(used) == size else places.take(codes)
     bits = len(codes).bit_length()
-    if size.bit_length() + bits > 63:
+    if size.bit_length() + bits > 63 or bits > 32:
         return np.unique(codes, return_inverse=True)
     # Sorting the codes with their positions in the low bits is several times quicker than an argsort.
     packed = np.left_shift(codes, bits)
@@ -29,7 +29,7 @@ def distinct(codes: Indices, size: int) -> tuple[Indices, Indices]:
     positions, starts = packed & (1 << bits) - 1, np.ones(len(codes), bool)
     packed >>= bits
     np.not_equal(packed[1:], packed[:-1], out=starts[1:])
-    used, ranks = packed[starts], np.cumsum(starts, dtype=np.int32 if bits < 32 else np.intp)
+    used, ranks = packed[starts], np.cumsum(starts, dtype=np.uint32)
     ranks -= 1
     packed[positions] = ranks
     return used, packed
@@ -59,7 +59,7 @@ class Pairs:
     @classmethod
     def merged(cls, parts: Sequence[Pairs], codes: Sequence[Sequence[Indices]], shape: tuple[int, int]) -> Pairs:
         """`codes` says, for each part and key, what its levels become. A pair with a negative code is left out."""
-        kept = [part._recoded(*own, shape[1]) for part, own in zip(parts, codes, strict=True)]
+        kept = [part._recoded(a, b, shape[1]) for part, (a, b) in zip(parts, codes, strict=True)]
         values, recoded = [values for _, values in kept], np.concatenate([cells for cells, _ in kept])
         del kept
         cells, places = distinct(recoded, shape[0] * shape[1])

@@ -1,6 +1,7 @@
 """The keyed form as rows arrive: by events, tables and merges, in any order, and from the dense form."""
 
 import copy
+import os
 import pickle
 
 import numpy as np
@@ -227,3 +228,16 @@ def test_arrays_of_labels_follow_the_rule_for_single_ones(texts):
         assert shared == [labels.level_of("k", text, own) for text in spelled]
         assert names == [labels.name_of(a, [t for t, b in zip(spelled, shared, strict=True) if a == b]) for a in shared]
     assert [spelled[i] for i in key_labels.in_order((found.labels,))] == sorted(spelled, key=labels.by_value)
+
+
+@pytest.mark.parametrize("level", ["19", "9999"])
+@pytest.mark.parametrize("formula", [CROSSED, "y ~ x + C(user) + shop"])
+def test_a_last_line_that_grows_is_corrected(tmp_path, formula, level):
+    path, options = tmp_path / "log.csv", {"formula": formula, "weight": "w", "max_coefficients": 30}
+    text = visits()[["y", "x", "z", "w", "shop", "day", "user"]].to_csv(index=False) + f"7,2.5,1,2,s1,2,{level}"
+    for contents in text, text + "1\n3,1,1,1,s2,1,19\n":
+        path.write_text(contents)
+        os.utime(path, (1e9 + len(contents),) * 2)
+        model = streamblr.fit(path, checkpoint=tmp_path / "m.blr", **options)
+    assert is_keyed(model)
+    assert_alike(model, streamblr.fit(path, **options), 1e-7)
