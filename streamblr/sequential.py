@@ -128,7 +128,10 @@ class SequentialPosterior(Results):
         return True
 
     def _count_row(self) -> None:
-        """Before a row that may be learned. Counting too many only makes `_keep_population` look sooner."""
+        """Before a row that may be learned. Counting too many only makes `_keep_population` look sooner.
+
+        Nothing may call that again until the row is in, or the row would go uncounted.
+        """
         if self._rows_left <= 0:
             self._keep_population()
         self._rows_left -= 1
@@ -435,7 +438,6 @@ class SequentialPosterior(Results):
     def undoing(self, groups: Sequence[int]) -> Callable[[], None]:
         """A function that puts these groups back as they are now, and the population too."""
         with self._lock:
-            self._keep_population()
             chosen, whole = np.array(groups, np.intp), self._solver
             store, solver = self._store[chosen], whole[chosen]
 

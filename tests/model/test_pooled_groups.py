@@ -5,6 +5,8 @@ import copy
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support import ROOT, assert_identical, assert_same, fitted
 
 import streamblr
@@ -251,3 +253,15 @@ def test_awkward_targets_and_columns():
     )
     with pytest.raises(UndeterminedError, match="too few or too alike"):
         fitted(frame.assign(y=0.0), "y", ["a"], by="key").predict({"key": "new", "a": 0})
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(st.integers(1, 30), st.integers(1, 25), st.sampled_from(OPTIONS), st.integers(0, 100))
+def test_the_first_few_events_all_count(keys, rows, options, seed):
+    frame = World(keys, 1.0, 4, 3, seed).sample(rows)
+    model = Model(by="key", **options)
+    for row in frame.to_dict("records"):
+        model.update(row)
+    assert model.n_rows == rows
+    assert not verify(model, frame).differences
+    assert np.isfinite(model.predict(frame).mean).all()

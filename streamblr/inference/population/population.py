@@ -120,6 +120,8 @@ class Population:
 
     def for_newcomers(self) -> Population:
         """For groups that will never have a row. Their tails lie between the noise's and the spread's."""
+        if self.noise.dof == math.inf:
+            return self
         share = self.noise.variance / (self.noise.variance + self.line_variance)
         return replace(self, dof=1 / (share / self.noise.dof + (1 - share) / self.groups))
 
