@@ -94,12 +94,6 @@ class Summary:
     def copy(self) -> Summary:
         return Summary(self.counts.copy(), self.factor.copy())
 
-    def padded(self, length: int) -> Summary:
-        """The stack, lengthened with empty summaries."""
-        longer = Summary.empty(self.width, length, *self.shape[1:])
-        longer[: len(self)] = self
-        return longer
-
     @property
     def shape(self) -> tuple[int, ...]:
         return self.counts.shape[:-1]
