@@ -185,6 +185,17 @@ def interpreting(name: str) -> Iterator[None]:
         raise CheckpointError(f"{name} holds a state that cannot be used ({error!s:.200}). {_WAY_OUT}") from None
 
 
+def _state_bytes(buffer: pa.Buffer) -> memoryview:
+    """A row group at a time, because Arrow keeps the memory that it has once used."""
+    file, blob = pq.ParquetFile(pa.BufferReader(buffer)), bytearray()
+    for group in range(file.num_row_groups):
+        column = file.read_row_group(group, ["state"], use_threads=False).column(0)
+        column = buffers.whole(column.cast(pa.large_binary()))
+        if size := np.frombuffer(column.buffers()[1], np.int64)[len(column)]:
+            blob += memoryview(column.buffers()[2])[:size]
+    return memoryview(blob).toreadonly()
+
+
 def decode(buffer: pa.Buffer, name: str) -> tuple[dict[str, Any], JournalPosition | None]:
     """The state, in the present format, and its place in a server's journal."""
     version, data = _version(buffer, name), memoryview(buffer).cast("B")
@@ -193,8 +204,5 @@ def decode(buffer: pa.Buffer, name: str) -> tuple[dict[str, Any], JournalPositio
     if data[at : at + len(_BLANK)] != _digest(data, at):
         raise CheckpointError(f"{name} is damaged: its checksum does not match. {_WAY_OUT}")
     with interpreting(name):
-        column = pq.ParquetFile(pa.BufferReader(buffer)).read(["state"], use_threads=False).column(0)
-        column = buffers.whole(column.cast(pa.large_binary()))
-        blob = memoryview(column.buffers()[2])[: np.frombuffer(column.buffers()[1], np.int64)[len(column)]]
-        state = _unpacked(blob, version)
+        state = _unpacked(_state_bytes(buffer), version)
         return state, (journal := state.pop("journal")) and JournalPosition(*journal)

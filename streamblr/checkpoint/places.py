@@ -23,7 +23,7 @@ class OnDisk:
     def read(self) -> pa.Buffer | None:
         try:
             with open(self.path, "rb") as file:
-                buffer = pa.allocate_buffer(os.fstat(file.fileno()).st_size)
+                buffer = pa.allocate_buffer(os.fstat(file.fileno()).st_size, pa.system_memory_pool())
                 return buffer.slice(0, file.readinto(memoryview(buffer)))
         except FileNotFoundError:
             return None
