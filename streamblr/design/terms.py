@@ -247,7 +247,7 @@ class Design:
             why = (
                 f"no key can be large with {self.dense_because}" if self.dense_because else "only one key can be large"
             )
-            cause = f"{keys[0]!r} has {counts[keys[0]]:,} levels or more, and {why}. Leave it out with `features=`"
+            cause = f"{keys[0]!r} has {counts[keys[0]]:,} levels or more, and {why}. Leave it out"
         raise DataError(
             f"{source} exceeds the limit of {settings.max_coefficients:,} coefficients{beside}: {cause}, "
             f"or raise `max_coefficients=`."

@@ -84,7 +84,7 @@ class KeyedSnapshot:
         """The columns of a table with a row for each coefficient. Sigma_N comes as its diagonal blocks."""
         posterior, shown = self.fit.posterior, self.fit.keys.layout.numeric.shown
         names, targets = (
-            _names(self.fit.keys, self.fit.directories)[shown].cast(pa.string()),
+            _names(self.fit.keys, self.fit.directories)[shown],
             self.design.settings.target_names,
         )
         target = np.repeat(np.arange(len(targets), dtype=np.int16), len(names))

@@ -117,7 +117,7 @@ def _of_keyed_term(fit: KeyedFit, term: Term, key: int, span: slice) -> pa.Table
     columns = {
         "group": pa.nulls(len(target)),
         "target": buffers.strings(settings.target_names, target),
-        "level": pa.concat_arrays([directory.level_names().cast(pa.string())] * len(settings.targets)),
+        "level": pa.concat_arrays([directory.level_names()] * len(settings.targets)),
         "term": buffers.strings([term.effect], np.zeros_like(target)),
         "rows": _as_rows(totals, weighted=bool(settings.weight)),
     }
