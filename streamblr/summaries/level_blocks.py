@@ -74,7 +74,8 @@ class LevelBlocks:
     """
 
     own: tuple[int, ...]
-    totals: Array  # (views, levels): each level's weight, after forgetting and before it
+    # (views, levels): each level's weight, after forgetting and before it. The first is an intercept's pivot exactly.
+    totals: Array
     pivots: Array  # (own, levels)
     rows: Array  # (own, columns, levels)
     within: Array  # (columns, columns)
@@ -178,6 +179,8 @@ class LevelBlocks:
             rows[step, list(own[:step])], rows[step, column] = 0.0, 1.0
             by_level[step + 1 :] -= basis * np.einsum("rl,arl->al", dual, by_level[step + 1 :])[:, None]
         columns[:, list(own)] = 0.0
+        if own[0] == ONES:
+            totals = np.vstack([pivots[0], totals[1:]])
         return cls(own, totals, pivots, rows, triangle_of(columns))
 
     def to_state(self) -> dict[str, Any]:

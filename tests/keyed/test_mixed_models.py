@@ -9,6 +9,7 @@ import pytest
 import statsmodels.formula.api as smf
 from mixed import assert_alike, assert_close, batch, columns, fit, prior_covariance, visits
 from oracles import digits
+from scipy.optimize import minimize
 from support import FLIGHTS
 
 import streamblr
@@ -236,3 +237,25 @@ def test_a_column_almost_constant_within_levels_keeps_the_digits_of_qr(term, str
 def test_what_a_bar_cannot_do_is_refused_by_name(formula, options, message):
     with pytest.raises((UsageError, DataError), match=message):
         fit(visits(), formula, **options)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_search_ends_at_the_optimum_when_variances_are_singular_or_far_apart(seed):
+    random, levels = np.random.default_rng(seed), [6, 12, 60][seed % 3]
+    user, X = random.integers(0, levels, 12 * levels), random.normal(3 * (seed % 2), 1, (12 * levels, 2))
+    effects = random.normal(size=(levels, 3)) * random.choice([0, 0.1, 1, 30], 3) @ random.normal(size=(3, 3))
+    y = (effects[user] * np.column_stack([np.ones(len(X)), X])).sum(axis=1) + random.normal(size=len(X))
+    model = fit(pd.DataFrame({"user": user, "x": X[:, 0], "z": X[:, 1], "y": y}), "y ~ x + z + (x + z | user)")
+    rows = [np.column_stack([np.ones(len(X)), X, y])[user == level] for level in range(levels)]
+    products = np.array([own.T @ own for own in rows])
+
+    def deviance(entries):
+        root = entries.reshape(3, 3)
+        inner, across = np.eye(3) + root.T @ products[:, :3, :3] @ root, root.T @ products[:, :3]
+        left = np.linalg.cholesky((products - across.transpose(0, 2, 1) @ np.linalg.solve(inner, across)).sum(axis=0))
+        return np.linalg.slogdet(inner)[1].sum() + 2 * np.log(left.diagonal()) @ [1, 1, 1, len(X) - 3]
+
+    found = model.components["user"]
+    sizes, axes = np.linalg.eigh(np.outer(found.sd, found.sd) * found.correlation / model.noise_sd**2)
+    root = axes * np.sqrt(np.maximum(sizes, 0))
+    assert deviance(root) < minimize(deviance, (root + 0.03 * np.eye(3)).ravel(), options={"maxiter": 40}).fun + 1e-5
