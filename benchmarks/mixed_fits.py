@@ -46,7 +46,7 @@ def streamblr(job: dict):
         model = streamblr.fit(job["paths"], formula=job["formula"], by=job["by"], checkpoint=Path(folder, "m.blr"))
         if job["by"]:
             return None
-        chosen = [model.names.index(name) for name in ["intercept", *job["features"]]]
+        chosen = slice(1 + len(job["features"]))  # the formula starts with them
         components = [model.components[key] for key in job["keys"]]
         spreads = [(component.sd, component.correlation) for component in components]
         return _estimates(model.mean[chosen], model.se[chosen], model.noise_sd, spreads)

@@ -8,9 +8,9 @@ import json
 import math
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from streamblr.io.parquet import CHECKPOINT_KEY
 from streamblr.ledger.entries import JournalPosition
 from streamblr.linalg.cholesky import packed_count
 from streamblr.linalg.packed import PackedFactors
+from streamblr.runtime.threads import one_ahead
 
 VERSION = 2
 MARK = b"streamblr-sha256:"
@@ -143,9 +144,13 @@ def encode(checkpoint: Checkpoint) -> Iterator[bytes]:
     sink, digest = _Sink(), hashlib.sha256()
     plain = {"compression": "none", "write_statistics": False, "store_schema": False}
     with pq.ParquetWriter(sink, table.schema, use_dictionary=_REPEATING, **plain) as writer:
-        for start in range(0, rows, step):
+
+        def row_group(start: int) -> list[bytes]:
             writer.write_table(table.slice(start, step), row_group_size=step)
-            for piece in sink.drained():
+            return list(sink.drained())
+
+        with closing(one_ahead(row_group, range(0, rows, step))) as groups:
+            for piece in chain.from_iterable(groups):
                 digest.update(piece)
                 yield piece
         writer.add_key_value_metadata({CHECKPOINT_KEY: str(VERSION), "streamblr.checksum": MARK + _BLANK})

@@ -13,6 +13,9 @@ from streamblr.errors import CheckpointError
 from streamblr.io.filesystem import atomic_write, locate, remote_version, remove_leftovers
 from streamblr.io.uris import is_remote, real_path, split_uri, without_file_scheme
 
+# The disk is told to start on each run of so many bytes, so that the final sync has little left to wait for.
+_WRITE_BACK_BYTES = 8 << 20
+
 
 class OnDisk:
     def __init__(self, name: str) -> None:
@@ -35,8 +38,12 @@ class OnDisk:
 
     def write(self, pieces: Iterable[bytes]) -> None:
         with atomic_write(self.path, durable=True) as stream:
+            sent = 0
             for piece in pieces:
                 stream.write(piece)
+                if (waiting := stream.tell() - sent) > _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
+                    os.posix_fadvise(stream.fileno(), sent, waiting, os.POSIX_FADV_DONTNEED)
+                    sent += waiting
 
 
 class InStorage:
@@ -81,8 +88,12 @@ class InStorage:
     def write(self, pieces: Iterable[bytes]) -> None:
         end = b""
         with atomic_write(self.name + self._query, before_replacing=self._require_unchanged) as stream:
+            sent = 0
             for piece in pieces:
                 stream.write(piece)
+                if (waiting := stream.tell() - sent) > _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
+                    os.posix_fadvise(stream.fileno(), sent, waiting, os.POSIX_FADV_DONTNEED)
+                    sent += waiting
                 end = (end + piece[-4096:])[-4096:]
         # Read back, so that a rival's copy in the same instant is not mistaken for ours.
         version = self._version()

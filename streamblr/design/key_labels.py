@@ -256,6 +256,9 @@ def in_order(labels: Labels) -> Indices:
 
 def joined(pieces: Sequence[str | pa.Array]) -> pa.Array:
     """Each level's text, from some columns of labels and the fixed text between them."""
+    match pieces:
+        case [str(prefix), pa.Array() as column]:  # the usual name, for which this is three times as quick
+            return pc.binary_replace_slice(column.cast(TEXT), 0, 0, prefix)
     texts = [buffers.strings([one]).cast(TEXT)[0] if isinstance(one, str) else one.cast(TEXT) for one in (*pieces, "")]
     return pc.binary_join_element_wise(*texts)
 

@@ -21,6 +21,8 @@ from streamblr.summaries.summary import Summary
 
 # What merging a part costs besides its size, in levels.
 _OVERHEAD = 1_000
+# A part other than the first waits until the later ones are so many times its size.
+_PATIENCE = 3
 
 
 def labels_of(levels: Sequence[Level]) -> Labels:
@@ -101,7 +103,7 @@ class KeyedRows:
         return rows
 
 
-# In the order of their rows. Each is larger than all the later ones together.
+# In the order of their rows. The first is larger than all the others together.
 Parts = tuple[KeyedRows, ...]
 
 
@@ -109,7 +111,8 @@ def appended(design: Design, parts: Parts, later: KeyedRows) -> Parts:
     """A merge costs as much as the levels of all its parts, so a large part waits until the later ones outweigh it."""
     parts = (*parts, later)
     sizes = np.array([part.summary.size + _OVERHEAD for part in parts])
-    first = int(np.argmax(np.append((sizes.sum() - sizes.cumsum() >= sizes)[:-1], True)))
+    is_outweighed = sizes.sum() - sizes.cumsum() >= np.append(sizes[0], _PATIENCE * sizes[1:])
+    first = int(np.argmax(np.append(is_outweighed[:-1], True)))
     return (*parts[:first], KeyedRows.merged(design, parts[first:]))
 
 

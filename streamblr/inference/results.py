@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,7 @@ class Results(ABC):
     def names(self) -> list[str]:
         """The coefficients' names, the intercept first."""
         posterior = self.posterior()
-        return [posterior.names[i] for i in _shown(posterior)]
+        return list(compress(posterior.names, posterior.shown[0].tolist()))
 
     @property
     def mean(self) -> Array:

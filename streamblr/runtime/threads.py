@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
@@ -64,3 +64,12 @@ def thread_map(
         return
     with ThreadPoolExecutor(threads, "streamblr") as pool:
         yield from in_order(lambda item: pool.submit(function, item), items, 2 * threads, is_work)
+
+
+def one_ahead(function: Callable[[T], R], items: Sequence[T]) -> Generator[R, None, None]:
+    """The results in turn, each made on another thread while the caller uses the one before."""
+    if len(items) == 1:
+        yield function(items[0])
+        return
+    with ThreadPoolExecutor(1, "streamblr") as pool:
+        yield from in_order(lambda item: pool.submit(function, item), items, 2)

@@ -115,10 +115,10 @@ class LevelBlocks:
 
     @classmethod
     def merged(cls, parts: Sequence[LevelBlocks], codes: Sequence[Indices], size: int) -> LevelBlocks:
-        """`codes` says which of `size` levels each part's become."""
-        (first, places), *later = [
-            piece for pair in zip(parts, codes, strict=True) for piece in _one_to_one(*pair, size)
-        ]
+        """`codes` says which of `size` levels each part's become. Only a lone part may repeat a code."""
+        (first, places), *later = (
+            zip(parts, codes, strict=True) if len(parts) > 1 else _one_to_one(parts[0], codes[0], size)
+        )
         arrays = [np.zeros((*own.shape[:-1], size)) for own in (first.totals, first.pivots, first.rows)]
         for own, values in zip(arrays, (first.totals, first.pivots, first.rows), strict=True):
             for row, their_row in zip(own.reshape(-1, size), values.reshape(-1, len(first)), strict=True):
@@ -150,8 +150,8 @@ class LevelBlocks:
                 row, value = self.rows[step, other], values[other]
                 before = row.take(levels)
                 if column == ONES:  # this form leaves the mean of equal values as it is
-                    before += share * np.subtract(value, before, out=left[other])
-                    row[levels] = before
+                    np.subtract(value, before, out=left[other])
+                    np.add.at(row, levels, np.multiply(share, left[other], out=before))
                 else:
                     row[levels] = kept * before + share * value
                     np.subtract(value, basis * before, out=left[other])

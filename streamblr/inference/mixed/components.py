@@ -82,6 +82,16 @@ def is_hidden(problem: Problem, component: Component) -> bool:
     return is_alone and all(column in problem.columns and problem.stated.is_flat(column) for column in own)
 
 
+def _started(component: Component, survey: Survey) -> Component:
+    """At the one-way analysis of variance's estimate, where it has one."""
+    ratio = float(survey.variance[0] / survey.noise[0] / survey.unit[0])
+    return (
+        component._replace(start=min(ratio, component.most))
+        if survey.levels[0] > 1 and 1e-6 < ratio < 1e6
+        else component
+    )
+
+
 def components(problem: Problem) -> list[Component]:
     bars, plain, most = list[Component](), list[Component](), _most_for_a_bar(problem)
     for i, (key, sds) in enumerate(zip(problem.layout.keys, problem.stated.level_sds, strict=True)):
@@ -91,6 +101,8 @@ def components(problem: Problem) -> list[Component]:
             columns = np.array([own]) if bar_of[own] == PLAIN else learned[bar_of[learned] == bar_of[own]]
             if own == columns[0]:
                 found = Component(i, columns, _basis(problem, i, columns), 1.0, min(least, 1e-6), most)
+                if bar_of[own] != PLAIN and len(key.own) == 1:
+                    found = _started(found, _survey(problem, found))
                 (plain if bar_of[own] == PLAIN else bars).append(found)
     if not plain:
         return bars
