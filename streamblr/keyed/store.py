@@ -6,12 +6,14 @@ Each method changes the store wholly or not at all, even if it is interrupted.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from streamblr.design import keyed_rows
+from streamblr.design.directory import Directory
 from streamblr.design.events import Event, require_few_new, require_no_measurement
 from streamblr.design.keyed_rows import KeyedRows, Parts, appended
 from streamblr.design.keys import keys_of
@@ -29,6 +31,8 @@ from streamblr.runtime.interrupts import finish
 
 # A column that nobody named is taken for an ID with so many levels, in this share of the rows.
 _AN_ID = 4_096, 0.9
+# From here, sorting a key's labels takes as long as solving, so the two go side by side.
+_MANY_LEVELS = 50_000
 
 
 @dataclass(eq=False)
@@ -180,7 +184,12 @@ class KeyedStore:
 
     def snapshot(self, *, summaries: bool = False) -> KeyedSnapshot:
         """It always has its summary."""
-        return KeyedSnapshot(self.design, self.epoch.fit(), self.rows, self.skipped)
+        epoch = self.epoch
+        if not epoch.events and epoch.tunings is None and max(map(len, epoch.directories)) > _MANY_LEVELS:
+            with ThreadPoolExecutor(1, "streamblr") as pool:
+                pool.map(Directory.sort, epoch.directories)
+                epoch.fit()
+        return KeyedSnapshot(self.design, epoch.fit(), self.rows, self.skipped)
 
     def _current(self) -> Answers:
         answers, self._answers = self._answers, None  # so that an interrupt leaves none half updated
