@@ -64,10 +64,6 @@ class Directory:
     def _in_order(self) -> Labels:
         return tuple(key_labels.taken(column, self.order) for column in self.names)
 
-    def sort(self) -> object:
-        """Do now what showing the levels will need."""
-        return self._in_order
-
     def level_names(self) -> pa.Array:
         """In order, such as `12` or `Oslo:2020`."""
         return key_labels.joined([piece for column in self._in_order for piece in (":", column)][1:])

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from streamblr.design import keyed_rows
-from streamblr.design.directory import Directory
 from streamblr.design.events import Event, require_few_new, require_no_measurement
 from streamblr.design.keyed_rows import KeyedRows, Parts, appended
 from streamblr.design.keys import keys_of
@@ -26,12 +25,12 @@ from streamblr.inference.prediction import Prediction
 from streamblr.keyed.answers import Answers
 from streamblr.keyed.epoch import Epoch, KeyedEvent
 from streamblr.linalg.arrays import Array
-from streamblr.results.keyed import KeyedSnapshot
+from streamblr.results.keyed import KeyedSnapshot, names_of
 from streamblr.runtime.interrupts import finish
 
 # A column that nobody named is taken for an ID with so many levels, in this share of the rows.
 _AN_ID = 4_096, 0.9
-# From here, sorting a key's labels takes as long as solving, so the two go side by side.
+# From here, sorting and naming a key's levels takes as long as solving, so the two go side by side.
 _MANY_LEVELS = 50_000
 
 
@@ -184,12 +183,13 @@ class KeyedStore:
 
     def snapshot(self, *, summaries: bool = False) -> KeyedSnapshot:
         """It always has its summary."""
-        epoch = self.epoch
+        epoch, names = self.epoch, None
         if not epoch.events and epoch.tunings is None and max(map(len, epoch.directories)) > _MANY_LEVELS:
             with ThreadPoolExecutor(1, "streamblr") as pool:
-                pool.map(Directory.sort, epoch.directories)
+                naming = pool.submit(names_of, keys_of(self.design), epoch.directories)
                 epoch.fit()
-        return KeyedSnapshot(self.design, epoch.fit(), self.rows, self.skipped)
+                names = naming.result()
+        return KeyedSnapshot(self.design, epoch.fit(), self.rows, self.skipped, names)
 
     def _current(self) -> Answers:
         answers, self._answers = self._answers, None  # so that an interrupt leaves none half updated

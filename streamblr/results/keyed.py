@@ -23,7 +23,7 @@ from streamblr.runtime.blas import serial_blas
 from streamblr.summaries.keyed import KeyedSummary
 
 
-def _names(keys: Keys, directories: list[Directory]) -> pa.Array:
+def names_of(keys: Keys, directories: list[Directory]) -> pa.Array:
     """Of the coefficients, with the intercept's place."""
     numeric = buffers.strings(keys.layout.numeric.names).cast(TEXT)
     parts = [
@@ -34,7 +34,7 @@ def _names(keys: Keys, directories: list[Directory]) -> pa.Array:
 
 
 def _name_list(keys: Keys, directories: list[Directory]) -> list[str]:
-    return list(_names(keys, directories).to_pylist())
+    return list(names_of(keys, directories).to_pylist())
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +75,7 @@ class KeyedSnapshot:
     fit: KeyedFit
     rows: int
     skipped: Skipped
+    names: pa.Array | None = None  # what `names_of` gives, if it is at hand
 
     def require_determined(self) -> KeyedSnapshot:
         self.fit.posterior.require_determined()
@@ -83,10 +84,8 @@ class KeyedSnapshot:
     def table(self, *, with_cov: bool = False) -> dict[str, pa.Array]:
         """The columns of a table with a row for each coefficient. Sigma_N comes as its diagonal blocks."""
         posterior, shown = self.fit.posterior, self.fit.keys.layout.numeric.shown
-        names, targets = (
-            _names(self.fit.keys, self.fit.directories)[shown],
-            self.design.settings.target_names,
-        )
+        names = (names_of(self.fit.keys, self.fit.directories) if self.names is None else self.names)[shown]
+        targets = self.design.settings.target_names
         target = np.repeat(np.arange(len(targets), dtype=np.int16), len(names))
         columns = {
             "group": pa.nulls(len(target), pa.string()),

@@ -119,15 +119,16 @@ class LevelBlocks:
         (first, places), *later = (
             zip(parts, codes, strict=True) if len(parts) > 1 else _one_to_one(parts[0], codes[0], size)
         )
-        arrays = [np.zeros((*own.shape[:-1], size)) for own in (first.totals, first.pivots, first.rows)]
-        for own, values in zip(arrays, (first.totals, first.pivots, first.rows), strict=True):
-            for row, their_row in zip(own.reshape(-1, size), values.reshape(-1, len(first)), strict=True):
-                row[places] = their_row
-        totals, pivots, rows = arrays
+        sources = np.full(size, -1)
+        sources[places] = np.arange(len(first))
+        totals, pivots, rows = (own.take(sources, -1, mode="clip") for own in (first.totals, first.pivots, first.rows))
+        absent = np.flatnonzero(sources < 0)
+        for row in (*totals, *pivots, *(rows[cell] for cell in _free_cells(first.own, len(first.within)))):
+            row[absent] = 0.0
         blocks, triangles = cls(first.own, totals, pivots, rows, first.within), [part.within for part in parts]
         for part, places in later:
             for row, their_row in zip(totals, part.totals, strict=True):
-                row[places] += their_row
+                np.add.at(row, places, their_row)
             for step in range(len(first.own)):
                 triangles.append(blocks._take_in(places, part.rows[step], part.pivots[step], step))
         return replace(blocks, within=triangle_of(np.vstack(triangles)))
@@ -140,12 +141,10 @@ class LevelBlocks:
         values, left = given, scratch("copy", *given.shape)
         for step, column in list(enumerate(self.own))[first:]:
             pivot, basis = self.pivots[step].take(levels), values[column]
-            self.pivots[step, levels] = grown = pivot + weights * basis**2
-            kept, share = (
-                np.divide(a, grown, out=np.full(len(grown), b), where=grown > 0)
-                for a, b in ((pivot, 1.0), (weights * basis, 0.0))
-            )
-            self.rows[step, column, levels] = 1.0
+            weighted = weights if column == ONES else weights * basis
+            self.pivots[step, levels] = grown = pivot + (weighted if column == ONES else weighted * basis)
+            divisors = grown if grown.all() else np.where(grown > 0, grown, np.inf)
+            kept, share = np.where(grown > 0, pivot / divisors, 1.0), weighted / divisors
             for other in (other for at, other in _free_cells(self.own, len(given)) if at == step):
                 row, value = self.rows[step, other], values[other]
                 before = row.take(levels)

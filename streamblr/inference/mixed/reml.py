@@ -90,10 +90,8 @@ class _Search:
     def _trials(self, folded: Folded) -> tuple[list[_Shapes], bool]:
         """The shapes to try next, the boldest first, and whether that is a fine step. None are left at the end."""
         parts = [Local(folded, self._components[i], self.shapes[i]) for i in self._moving]
-        model, tolerance = (
-            Quadratic(folded, parts),
-            _TOLERANCE if self._problem.summary.size > _SMALL else _SMALL_TOLERANCE,
-        )
+        model = Quadratic(folded, parts)
+        tolerance = _TOLERANCE if self._problem.summary.size > _SMALL else _SMALL_TOLERANCE
 
         def is_within(step: list[Array], share: float, least: float) -> bool:
             return all(
@@ -109,7 +107,8 @@ class _Search:
 
         scoring = model.scoring_step()
         trials = [(scoring, share) for share in (1.0, 0.4, 0.1, 1e-2, 1e-3, 1e-5)]
-        if is_within(scoring, _NEAR, 1.0):
+        is_settled = len(parts) == 1 and is_within(scoring, tolerance / 4, 0.0)  # no other term could be confounded
+        if is_within(scoring, _NEAR, 1.0) and not is_settled:
             newton = model.newton_step(scoring)
             trials = [(newton, 1.0), (newton, 0.3), *trials]
         if is_within(boldest := trials[0][0], tolerance, 1e-16):
