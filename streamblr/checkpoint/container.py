@@ -31,7 +31,7 @@ _BLANK = b"0" * 64
 _ARRAY = "$array"
 _CELL_BYTES, _SMALL_PIECE = 1 << 16, 1 << 13
 # About so many bytes go in a row group, and so are in memory a second time while saving.
-_GROUP_BYTES = 32 << 20
+_GROUP_BYTES = 8 << 20
 _REPEATING = ["group", "target", "name", "rows", "noise_sd", "dof", "log_evidence"]
 _WAY_OUT = "Restore it from a copy, or fit again with `restart=True`."
 

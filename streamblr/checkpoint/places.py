@@ -6,6 +6,7 @@ import hashlib
 import os
 import tempfile
 from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import pyarrow as pa
 
@@ -13,8 +14,8 @@ from streamblr.errors import CheckpointError
 from streamblr.io.filesystem import atomic_write, locate, remote_version, remove_leftovers
 from streamblr.io.uris import is_remote, real_path, split_uri, without_file_scheme
 
-# The disk is told to start on each run of so many bytes, so that the final sync has little left to wait for.
-_WRITE_BACK_BYTES = 8 << 20
+# A file is synced in the background after each so many bytes, so that the final sync has little left to wait for.
+_SYNC_BYTES = 6 << 20
 
 
 class OnDisk:
@@ -37,13 +38,15 @@ class OnDisk:
         tempfile.TemporaryFile(dir=self._folder).close()
 
     def write(self, pieces: Iterable[bytes]) -> None:
-        with atomic_write(self.path, durable=True) as stream:
-            sent = 0
+        with atomic_write(self.path, durable=True) as stream, ThreadPoolExecutor(1, "streamblr") as pool:
+            syncs, synced = list[Future[None]](), 0
             for piece in pieces:
                 stream.write(piece)
-                if (waiting := stream.tell() - sent) > _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
-                    os.posix_fadvise(stream.fileno(), sent, waiting, os.POSIX_FADV_DONTNEED)
-                    sent += waiting
+                if stream.tell() - synced > _SYNC_BYTES and (not syncs or syncs[-1].done()):
+                    syncs.append(pool.submit(os.fsync, stream.fileno()))
+                    synced = stream.tell()
+            for sync in syncs:
+                sync.result()  # a failed write is reported to only one sync
 
 
 class InStorage:
@@ -88,12 +91,8 @@ class InStorage:
     def write(self, pieces: Iterable[bytes]) -> None:
         end = b""
         with atomic_write(self.name + self._query, before_replacing=self._require_unchanged) as stream:
-            sent = 0
             for piece in pieces:
                 stream.write(piece)
-                if (waiting := stream.tell() - sent) > _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
-                    os.posix_fadvise(stream.fileno(), sent, waiting, os.POSIX_FADV_DONTNEED)
-                    sent += waiting
                 end = (end + piece[-4096:])[-4096:]
         # Read back, so that a rival's copy in the same instant is not mistaken for ours.
         version = self._version()

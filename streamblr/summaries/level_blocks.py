@@ -121,8 +121,8 @@ class LevelBlocks:
         )
         sources = np.full(size, -1)
         sources[places] = np.arange(len(first))
-        totals, pivots, rows = (own.take(sources, -1, mode="clip") for own in (first.totals, first.pivots, first.rows))
-        absent = np.flatnonzero(sources < 0)
+        sources[absent := np.flatnonzero(sources < 0)] = 0
+        totals, pivots, rows = (own.take(sources, -1) for own in (first.totals, first.pivots, first.rows))
         for row in (*totals, *pivots, *(rows[cell] for cell in _free_cells(first.own, len(first.within)))):
             row[absent] = 0.0
         blocks, triangles = cls(first.own, totals, pivots, rows, first.within), [part.within for part in parts]
