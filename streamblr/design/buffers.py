@@ -1,5 +1,6 @@
 """Arrow arrays to and from buffers, because `pa.array` and `to_numpy` import pandas."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
+_ROWS_BETWEEN_RELEASES = 750_000
+_read = threading.local()
 _WARM_BYTES = 7 << 20
 _WARM = pa.jemalloc_memory_pool() if "jemalloc" in pa.supported_memory_backends() else None
 
@@ -14,6 +17,14 @@ _WARM = pa.jemalloc_memory_pool() if "jemalloc" in pa.supported_memory_backends(
 def pool_for(size: int) -> pa.MemoryPool | None:
     """For buffers of this size that come and go. Up to a size, jemalloc hands the same warm pages back."""
     return _WARM if size <= _WARM_BYTES else None
+
+
+def release_after(rows: int) -> None:
+    """Have Arrow's pool give back its unused pages, each time that this thread has read enough rows to pay for it."""
+    _read.rows = getattr(_read, "rows", 0) + rows
+    if _read.rows >= _ROWS_BETWEEN_RELEASES:
+        _read.rows = 0
+        pa.default_memory_pool().release_unused()
 
 
 def _validity(values: Sequence[object]) -> pa.Buffer:

@@ -31,6 +31,7 @@ else:
 Labels = tuple[pa.Array, ...]
 INTEGER, TEXT = pa.int64(), pa.large_string()
 _MANY_LABELS = 100_000
+_STARTS_A_VALUE = np.isin(np.arange(256), list(b"0123456789+-.tf"))
 
 
 def integers(column: pa.Array) -> Indices:
@@ -85,7 +86,7 @@ def _normalised(column: pa.Array) -> pa.Array:
     unusual |= ((first == ord("T")) & (lengths == len("True"))) | ((first == ord("F")) & (lengths == len("False")))
     if data.max() > 127:
         unusual |= ~_holds(pc.string_is_ascii(column))
-    return _each(column, np.flatnonzero(unusual), label)
+    return _each(column, np.flatnonzero(unusual), label) if unusual.any() else column
 
 
 def encoded(columns: Sequence[pa.Array]) -> tuple[Indices, Labels]:
@@ -186,7 +187,7 @@ def _labels_of(coded: values.Coded) -> tuple[pa.Array, bool]:
 def _spell_values(column: pa.Array) -> Indices:
     """The places of the texts that may spell a number, a truth value or a time."""
     offsets, data = _bytes(column)
-    maybe = np.flatnonzero(np.isin(data[offsets[:-1]], np.frombuffer(b"0123456789+-.tf", np.uint8)))
+    maybe = np.flatnonzero(_STARTS_A_VALUE[data[offsets[:-1]]])
     if not len(maybe):
         return maybe
     pattern = r"^([-+.0-9eE]+|true|false|[0-9]{4}-[0-9]{2}-[0-9]{2}[T ].*)$"

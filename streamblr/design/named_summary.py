@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
+from streamblr.design import buffers
 from streamblr.design.chunks import Chunk, encode
 from streamblr.design.deferred import DeferredRows
 from streamblr.design.keyed_rows import KeyedRows, Parts, appended, require_room
@@ -29,7 +29,6 @@ MOST_BYTES = 2 << 30
 _MOST_DEFERRED_BYTES = 64 << 20
 # Part of a source shows a column to be an ID only with so many levels, in this share of the rows.
 _SURELY_AN_ID = 100_000, 0.999
-_MANY_ROWS = 250_000
 
 
 def require_groups(design: Design, count: int) -> None:
@@ -128,8 +127,8 @@ class NamedSummary:
                 total.absorb(design, part, source)
         if total and total.parts:
             total.parts = total.as_keyed(design)  # while this is still a worker's job
-            if total.rows > max(_MANY_ROWS, 3 * total.parts[0].summary.size):
-                pa.default_memory_pool().release_unused()  # the pages that it keeps would outweigh the summary
+            if total.rows > 3 * total.parts[0].summary.size:  # the pages that Arrow keeps would outweigh the summary
+                buffers.release_after(total.rows)
         return total or cls.empty(design)
 
     @classmethod
