@@ -55,9 +55,10 @@ def design_for(settings: Settings, rows: Row | Sequence[Row]) -> Design:
     missing = stated_missing(settings.missing_values)
 
     def column(name: str) -> Column | None:
-        if not matches(name, keys):
+        is_exact = bool(usable) and name in usable[0]
+        if not is_exact and not matches(name, keys):
             return None
-        key = keys[find_column(name, keys, _SOURCE)]
+        key = name if is_exact else keys[find_column(name, keys, _SOURCE)]
         return kinds.column_of_values([row.get(key) for row in usable], missing)
 
     return Design.resolve(settings, keys, lambda names: {name: column(name) for name in names})

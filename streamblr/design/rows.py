@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable
+from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
@@ -34,7 +35,9 @@ class RowEncoder:
         self._memory: Any = self._x.data
         spans = zip(features.design.terms, features.design.spans(features.levels), strict=True)
         # One call writes the numbers and, as padding, zeros over the indicators.
-        codes = "".join(f"{8 * len(span)}x" if term.categorical else f"{len(span)}d" for term, span in spans)
+        runs = groupby(spans, lambda pair: bool(pair[0].categorical))
+        sizes = [(are_levels, sum(len(span) for _, span in run)) for are_levels, run in runs]
+        codes = "".join(f"{8 * size}x" if are_levels else f"{size}d" for are_levels, size in sizes)
         self._pack = struct.Struct("=" + codes).pack_into
         self.plain = self._plain_reader() if features.design.has_plain_rows else never_plain
 

@@ -11,6 +11,8 @@ from streamblr.summaries.forgetting import Forgetting
 
 # Most features at which a tuning costs so little that it can follow every row.
 _NARROW = 32
+# With more columns than this, the prior moves quickly only while the rows are about as many.
+_WIDE = 128
 # However short the half-life, a population lasts so many rows once the stream is four times as long.
 _SHORTEST_POPULATION = 1_000
 
@@ -30,6 +32,11 @@ def rows_between_populations(population: Population | None, rows: float, feature
     return max(1.0, left, min(rows, rows_after_new_column(features)))
 
 
+def _growth_between_tunings(rows: float, varied: int) -> int:
+    """While rows are few, a tuning lasts until they have grown by one part in so many."""
+    return 4 if varied <= _WIDE or varied / 2 < rows <= 1.5 * varied else 1
+
+
 def rows_between_tunings(posterior: Posterior, age: float, varied: int, forgetting: Forgetting) -> float:
     """An eighth of the `age`, the rows since the last new level, within bounds that amortise O(d^3) to O(d^2).
 
@@ -43,7 +50,7 @@ def rows_between_tunings(posterior: Posterior, age: float, varied: int, forgetti
     if not prior.automatic:
         return left
     if rows < LEAST_SQUARES_FROM * varied:
-        left = min(left, max(1.0, rows // 4))
+        left = min(left, max(1.0, rows // _growth_between_tunings(rows, varied)))
     elif not (forgetting or prior.ard or layout.categorical) and (posterior.tuning.dof_cost > varied - 0.01).all():
         left = max(rows, 1.0)  # the rows determine every column, and more rows only weaken a vanishing prior
     return left if forgetting.timed else min(left, max(forgetting.half_life, 1.0))

@@ -20,6 +20,7 @@ from streamblr.io.pipes import Pipe
 from streamblr.io.sources import Input
 from streamblr.io.table import Table
 from streamblr.ledger import fingerprint
+from streamblr.runtime.blas import serial_blas
 from streamblr.runtime.threads import in_order, thread_map
 
 # FileProgress such a file is mostly Python, so threads would only fight over the GIL.
@@ -115,6 +116,7 @@ class Pipeline:
                 yield replace(piece, threads=self._threads) if lone and self._client is None else piece
             yield FileEnd.of(table, file)
 
+    @serial_blas
     def _read_files(self, reader: TaskPlanner, recorder: Recorder, files: list[File]) -> list[File]:
         """Returns the files that must wait until the others are in."""
         checkpointer, present, later = self.checkpointer, {file.path for file in files}, []

@@ -88,3 +88,8 @@ STRIP_DENSE_FLOPS = 3e8
 STRIP_SLAB_CELLS = 1 << 20
 # The cells that work on a key's levels touches at a time.
 LEVEL_SLICE_CELLS = 1 << 18
+
+# Beyond so many columns a spectrum comes from the Gram matrix, if each eigenvalue is over the first share of the
+# greatest, or its direction is under the second and so is rounding error.
+SPECTRUM_GRAM_COLUMNS = 128
+SPECTRUM_GRAM_RATIO, SPECTRUM_ZERO = 1e-8, 1e-24

@@ -7,7 +7,14 @@ import numpy as np
 from scipy.linalg import lapack
 
 from streamblr.linalg.arrays import Array
-from streamblr.linalg.thresholds import JACOBI_COLUMNS, SMALL_TRIANGLE, is_large_stack
+from streamblr.linalg.thresholds import (
+    JACOBI_COLUMNS,
+    SMALL_TRIANGLE,
+    SPECTRUM_GRAM_COLUMNS,
+    SPECTRUM_GRAM_RATIO,
+    SPECTRUM_ZERO,
+    is_large_stack,
+)
 
 
 def with_positive_diagonal(triangle: Array) -> Array:
@@ -74,6 +81,18 @@ def solve(stack: Array, right: Array) -> Array:
     return result
 
 
+def _gram_spectrum(triangle: Array, right: Array) -> tuple[Array, Array] | None:
+    """From RR', at a third of the cost. None if a direction is too weak for that to tell, and yet is not zero."""
+    squares, parts, norms = np.zeros(len(right)), right**2, np.einsum("ij,ij->i", triangle, triangle)
+    rows = triangle[used := np.flatnonzero(norms > SPECTRUM_ZERO * norms.max())]
+    sizes, directions = np.linalg.eigh(rows @ rows.T)
+    weak = sizes <= SPECTRUM_GRAM_RATIO * sizes.max(initial=0.0)
+    if np.linalg.norm(directions[:, weak].T @ rows) ** 2 > SPECTRUM_ZERO * sizes.max(initial=0.0):
+        return None
+    squares[used], parts[used] = sizes * ~weak, (right[used] @ directions) ** 2
+    return squares, parts
+
+
 def spectrum(stack: Array, right: Array) -> tuple[Array, Array]:
     """The squares of S and of U'right for R = USV', in no particular order. Shapes (b, k, k) and (b, k)."""
     if is_large_stack(stack.shape) and stack.shape[-1] <= JACOBI_COLUMNS:
@@ -81,6 +100,8 @@ def spectrum(stack: Array, right: Array) -> tuple[Array, Array]:
 
         rows = orthogonalise_stack(np.concatenate([stack, right[:, :, None]], axis=2))
         return np.einsum("bij,bij->bi", rows[:, :, :-1], rows[:, :, :-1]), rows[:, :, -1] ** 2
+    if len(stack) == 1 and stack.shape[-1] > SPECTRUM_GRAM_COLUMNS and (found := _gram_spectrum(stack[0], right[0])):
+        return found[0][None], found[1][None]
     directions, singular, _ = np.linalg.svd(stack)
     return singular**2, np.einsum("bij,bi->bj", directions, right) ** 2
 

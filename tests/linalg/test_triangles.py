@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from oracles import assert_triangle, exact_triangle, qr_triangle
 
-from streamblr.linalg import stacks, triangles
+from streamblr.linalg import stacks, thresholds, triangles
 from streamblr.linalg.thresholds import MANY_TRIANGLES, SMALL_TRIANGLE
 
 STACKS = [
@@ -44,3 +44,17 @@ def test_inverses_and_solutions_are_unspoilt_by_a_singular_member(random, spy, c
 def test_a_downdate_takes_a_row_back(random):
     rows = random.normal(size=(30, 5)) * [1e-6, 1, 1, 1e6, 1]
     assert_triangle(triangles.downdate(exact_triangle(rows), rows[-1]), exact_triangle(rows[:-1]))
+
+
+@pytest.mark.parametrize(("rows", "weakest"), [(400, 1.0), (400, 1e-7), (60, 1.0), (0, 1.0)])
+@pytest.mark.parametrize("size", [thresholds.SPECTRUM_GRAM_COLUMNS, thresholds.SPECTRUM_GRAM_COLUMNS + 1])
+def test_a_wide_spectrum_is_that_of_the_svd(size, rows, weakest):
+    random = np.random.default_rng(0)
+    values = np.vstack([random.normal(size=(rows, size + 1)), np.zeros((size + 1, size + 1))])
+    values[:, 1] = values[:, 0] + weakest * values[:, 1]
+    factor = np.linalg.qr(values, mode="r")
+    squares, parts = (found[0] for found in triangles.spectrum(factor[None, :-1, :-1], factor[None, :-1, -1]))
+    directions, singular, _ = np.linalg.svd(factor[:-1, :-1])
+    rank, order = min(rows, size), np.argsort(-squares)
+    np.testing.assert_allclose(squares[order], singular**2, rtol=1e-7, atol=1e-22)
+    np.testing.assert_allclose(parts[order][:rank], (factor[:-1, -1] @ directions)[:rank] ** 2, rtol=1e-6)
