@@ -100,8 +100,8 @@ def test_hive_partitions_are_columns(tmp_path):
     model = streamblr.fit(tmp_path, target="price")
     assert_same(model, fitted(frame, "price", ["area", "w", *keys]), rtol=1e-7)
     assert model.missing == {"city": 1}
-    grouped = streamblr.fit(tmp_path, target="price", features=["area"], by="city")
-    assert_same(grouped.groups["Tromsø"], fitted(frame[frame.city == "Tromsø"], "price", ["area"]))
+    grouped = streamblr.fit(tmp_path, target="price", features=["area"], by="city", ridge=1.0)
+    assert_same(grouped.groups["Tromsø"], fitted(frame[frame.city == "Tromsø"], "price", ["area"], ridge=1.0))
 
 
 def test_a_column_that_is_empty_in_the_first_file_takes_its_kind_from_a_later_one(tmp_path):

@@ -16,6 +16,7 @@ from oracles import by_chunks, by_rows, with_ones
 from sklearn.linear_model import BayesianRidge
 
 from streamblr import Model, SequentialPosterior
+from streamblr.inference.penalty import Penalty
 
 FULL = bool(os.environ.get("STREAMBLR_FULL_GRID"))
 HELD_OUT = 40
@@ -80,6 +81,12 @@ def draw(case, replicates):
     w *= np.sqrt(case.r2 / (1 - case.r2)) / np.linalg.norm(w @ mix.T, axis=1, keepdims=True)
     X = X @ mix
     return X, (X @ w[..., None])[..., 0] + random.standard_normal(shape[:2])
+
+
+@pytest.fixture(autouse=True)
+def _separate_groups(monkeypatch):
+    """Replicates must not borrow from each other. One test below holds that each then gets its own fit."""
+    monkeypatch.setattr(Penalty, "pools_groups", False)
 
 
 def as_groups(case, columns, y):
