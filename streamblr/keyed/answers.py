@@ -44,7 +44,7 @@ class Answers:
             return self if self._learned == len(events) else Answers(self.epoch)
         for index in range(self._learned, len(events)):
             event, growth = events[index], self.epoch.growth(index)
-            point = self._point(event, self._new_codes)
+            point = self._point_to_learn(event)
             for factor in self._factors:
                 factor.learn(point, event.weight * growth)
             each = zip(self._constants, event.values[-len(self._factors) :], strict=True)
@@ -53,17 +53,25 @@ class Answers:
         self._learned = len(events)
         return self
 
-    def _point(self, event: KeyedEvent, met: list[dict[Level, int]]) -> Point:
-        """A level that has no code yet gets the next one in `met`."""
+    def _point(self, event: KeyedEvent, strangers: dict[tuple[int, Level], int]) -> Point:
+        """Each unseen level gets a number of its own in `strangers`, so that the rows of one draw can share it."""
         codes, unseen = [], []
-        for directory, level, new, own in zip(self._fit.directories, event.levels, self._new_codes, met, strict=True):
+        for key, (directory, level) in enumerate(zip(self._fit.directories, event.levels, strict=True)):
             if (code := directory.code(shared := directory.identify(level))) == UNSEEN:
-                code = new.get(shared, UNSEEN)
-            unseen.append(code == UNSEEN and own is not new)
-            codes.append(
-                own.setdefault(shared, len(directory) + len(own) + (own is not new) * len(new)) if code < 0 else code
-            )
+                code = self._new_codes[key].get(shared, UNSEEN)
+            unseen.append(code == UNSEEN)
+            codes.append(-1 - strangers.setdefault((key, shared), len(strangers)) if code == UNSEEN else code)
         return Point(np.subtract(event.values, self._origin), codes, unseen)
+
+    def _point_to_learn(self, event: KeyedEvent) -> Point:
+        """Its new levels get the next codes."""
+        strangers: dict[tuple[int, Level], int] = {}
+        point = self._point(event, strangers)
+        for key, shared in strangers:
+            new = self._new_codes[key]
+            point.codes[key] = new[shared] = len(self._fit.directories[key]) + len(new)
+            point.unseen[key] = False
+        return point
 
     def _noise(self) -> tuple[float, list[tuple[float, float]]]:
         """What forgetting has left of the factors' weights, and each target's noise SD and degrees of freedom."""
@@ -72,7 +80,7 @@ class Answers:
         return keep, [noise_of(keep * f.misfit, keep * self._count - f.free, sd, math.isnan(y)) for f, sd, y in each]
 
     def predict(self, event: KeyedEvent) -> Prediction:
-        point, (keep, noises), moments = self._point(event, [{} for _ in event.levels]), self._noise(), []
+        point, (keep, noises), moments = self._point(event, {}), self._noise(), []
         for factor, (noise_sd, dof) in zip(self._factors, noises, strict=True):
             mean, variance = factor.predict(point)
             se_mean = noise_sd * math.sqrt(variance / keep) if variance else 0.0
@@ -84,7 +92,7 @@ class Answers:
 
     def draw(self, events: Sequence[KeyedEvent], count: int, random: np.random.Generator) -> Array:
         """(targets, count, rows). Rows share each draw, also of a level that has only its prior."""
-        strangers: list[dict[Level, int]] = [{} for _ in self._new_codes]
+        strangers: dict[tuple[int, Level], int] = {}
         points, (keep, noises) = [self._point(event, strangers) for event in events], self._noise()
         for point in points:
             if self._factors[0].predict(point)[1] == math.inf:

@@ -31,7 +31,7 @@ def room_for_levels(levels: int, flat: Mask) -> int:
 
 
 class Point(NamedTuple):
-    """A row. A code beyond a key's levels is a level that events have brought, or else an unseen one."""
+    """A row. A code beyond a key's levels is one that events have brought, and a negative one is unseen."""
 
     values: Array  # the summary's columns, about their origin
     codes: list[int]
