@@ -15,10 +15,10 @@ from streamblr.ingest.recorder import Recorder
 from streamblr.ingest.tasks import SMALL_FILE, FileEnd, FileProgress, FileTask, TaskPlanner, TaskResult
 from streamblr.io.files import File
 from streamblr.io.opening import first_design, open_table, text_options
-from streamblr.io.parquet import IsCheckpoint
 from streamblr.io.pipes import Pipe
 from streamblr.io.sources import Input
 from streamblr.io.table import Table
+from streamblr.io.unreadable import NotData
 from streamblr.ledger import fingerprint
 from streamblr.runtime.blas import serial_blas
 from streamblr.runtime.threads import in_order, thread_map
@@ -102,7 +102,7 @@ class Pipeline:
             file = start.file
             try:
                 table = None if file.size <= SMALL_FILE else self._open(file, list(reader.design.columns))
-            except IsCheckpoint:
+            except NotData:
                 continue
             if table is None or (self._client is not None and not table.random_access):
                 task = FileTask(reader, file, self._watch)

@@ -11,10 +11,9 @@ from streamblr.design.named_summary import NamedSummary
 from streamblr.design.terms import Design
 from streamblr.io.files import File
 from streamblr.io.opening import open_table
-from streamblr.io.parquet import IsCheckpoint
 from streamblr.io.table import Cursor, Table, Unit
 from streamblr.io.tail import Tail
-from streamblr.io.unreadable import reading
+from streamblr.io.unreadable import NotData, reading
 from streamblr.ledger import fingerprint
 from streamblr.ledger.entries import Unfinished
 from streamblr.ledger.fingerprint import LEAF
@@ -174,7 +173,7 @@ class FileTask:
                 file = file.holding(0, file.size)
         try:
             table = self.reader.open(file)
-        except IsCheckpoint:
+        except NotData:
             return None
         result = FileProgress.of(design, file.path, file.stamp)
         for piece in self.reader.tasks(table, file, result.progress, self.growing):

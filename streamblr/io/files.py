@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import pyarrow as pa
 
 from streamblr.io.filesystem import RemoteFile, remote_stamp, stamp_of
-from streamblr.io.partitions import Partition
+from streamblr.io.partitions import Partition, partition_of
 from streamblr.io.uris import is_remote
 
 _QUIET_SECONDS = 60.0
@@ -27,6 +27,8 @@ class File:
     partition: Partition = ()
     query: str = ""
     inode: int = 0
+    target: str = ""  # for a symbolic link, the real path
+    in_table: bool = False  # whether the log of a Delta table lists it
     held: tuple[int, pa.Buffer] | None = field(default=None, repr=False, compare=False)
 
     @property
@@ -62,3 +64,8 @@ class File:
             return remote_stamp(self.path, self.query)
         status = os.stat(self.path)
         return stamp_of(status), status.st_size
+
+
+def local_file(path: str, status: os.stat_result, is_link: bool) -> File:
+    target = os.path.realpath(path) if is_link else ""
+    return File(path, status.st_size, stamp_of(status), status.st_mtime, partition_of(path), "", status.st_ino, target)

@@ -16,11 +16,11 @@ from streamblr.design.terms import Design
 from streamblr.errors import DataError
 from streamblr.io.arrow import Batches
 from streamblr.io.files import File
-from streamblr.io.parquet import IsCheckpoint, Parquet
+from streamblr.io.parquet import Parquet
 from streamblr.io.pipes import Pipe
 from streamblr.io.sources import Input
 from streamblr.io.table import Table
-from streamblr.io.unreadable import reading
+from streamblr.io.unreadable import NotData, reading
 
 # The arguments of `text.TextOptions` that describe files. `missing_values` is a setting of the model instead.
 TEXT_OPTIONS = ("encoding", "delimiter", "decimal", "date_format")
@@ -80,7 +80,7 @@ def first_design(
 
     def tables() -> Iterator[Table]:
         for source in sources:
-            with suppress(IsCheckpoint):
+            with suppress(NotData):
                 yield open_one(source, hints)
 
     later = tables()

@@ -14,9 +14,9 @@ import pyarrow.parquet as pq
 
 from streamblr.design import buffers
 from streamblr.design.columns import Column, Kind
-from streamblr.errors import DataError
 from streamblr.io.files import File
 from streamblr.io.table import Cursor, Locate, Selection, TypedTable, Unit, Wanted, held, rows_from
+from streamblr.io.unreadable import NotData
 
 CHECKPOINT_KEY = b"streamblr.format"
 _TEXTS = (pa.string(), pa.large_string(), pa.binary())
@@ -24,10 +24,6 @@ _UNIT_ROWS = 400_000
 _UNIT_BYTES = 48 << 20
 # A row group can only be decoded from its start, by one thread. Past this size, other threads take its chunks.
 _GIANT_ROWS = 4_000_000
-
-
-class IsCheckpoint(DataError):
-    """A Parquet file that is one of our own checkpoints."""
 
 
 def _open(file: File, metadata: Any = None, dictionaries: list[str] | None = None, cells: int = 0) -> pq.ParquetReader:
@@ -99,7 +95,7 @@ class Parquet(TypedTable):
         groups = range(self._footer.num_row_groups if self.rows > _GIANT_ROWS else 0)
         self.random_access = all(self._footer.row_group(i).num_rows <= _GIANT_ROWS for i in groups)
         if CHECKPOINT_KEY in self._metadata:
-            raise IsCheckpoint(f"{self.name} is a streamblr checkpoint, not data.")
+            raise NotData(f"{self.name} is a streamblr checkpoint, not data.")
 
     def _describe(self, names: list[str]) -> dict[str, Column | None]:
         """Writers pick any type for a column without a value, so that type says nothing."""

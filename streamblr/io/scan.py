@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 from streamblr.design.chunks import Chunk
 from streamblr.design.terms import Design
 from streamblr.io.opening import open_table, text_options
-from streamblr.io.parquet import IsCheckpoint
 from streamblr.io.sources import Input, Sources, discover
 from streamblr.io.table import Unit, Wanted
+from streamblr.io.unreadable import NotData
 from streamblr.runtime.threads import thread_map
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class Scan:
         for source in self.inputs:
             try:
                 table = open_table(source, self.options, list(wanted))
-            except IsCheckpoint:
+            except NotData:
                 continue
             yield from table.units(wanted, rows)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 import glob
 import io
 import os
@@ -15,10 +14,11 @@ from typing import Any
 
 from streamblr.errors import DataError, UsageError
 from streamblr.io.arrow import is_table
-from streamblr.io.files import File
-from streamblr.io.filesystem import locate, remote_stamp, stamp_of
+from streamblr.io.files import File, local_file
+from streamblr.io.filesystem import locate, remote_stamp
 from streamblr.io.partitions import partition_of
 from streamblr.io.pipes import Pipe
+from streamblr.io.scope import Scope, is_hidden, is_selected, split_glob
 from streamblr.io.unreadable import reading
 from streamblr.io.uris import is_remote, split_uri, without_file_scheme
 from streamblr.runtime.threads import thread_map
@@ -44,10 +44,6 @@ _MANAGED = {
 }
 
 
-def _hidden(name: str) -> bool:
-    return name.startswith((".", "~$")) or (name.startswith("_") and "=" not in name)
-
-
 def _refuse_managed(root: str, relative: str) -> None:
     for kind, pattern in _MANAGED.items():
         if re.search(pattern, relative):
@@ -56,10 +52,6 @@ def _refuse_managed(root: str, relative: str) -> None:
                 f"with its own library and pipe it in as an Arrow stream (streamblr fit - ...), or pass "
                 f"its Arrow reader to streamblr.fit."
             )
-
-
-def _local(path: str, status: os.stat_result) -> File:
-    return File(path, status.st_size, stamp_of(status), status.st_mtime, partition_of(path), inode=status.st_ino)
 
 
 def _identity(folder: str) -> Hashable:
@@ -78,26 +70,17 @@ def _walk(folder: str, root: str, visited: set[Hashable]) -> Iterator[File]:
         if entry.name.endswith(("_delta_log", ".json", ".json.gz", ".hoodie")):
             _refuse_managed(root, f"{os.path.basename(folder)}/{entry.name}")
     for entry in entries:
-        if _hidden(entry.name):
+        if is_hidden(entry.name):
             continue
         if entry.is_dir():
             yield from _walk(entry.path, root, visited)
         elif entry.is_file() or (entry.is_symlink() and _DATA.search(entry.name)):
             with reading(entry.path):
                 try:
-                    yield _local(entry.path, entry.stat())
+                    yield local_file(entry.path, entry.stat(), entry.is_symlink())
                 except FileNotFoundError:
                     if entry.is_symlink():  # any other file was renamed since the listing
                         raise
-
-
-def _matches(parts: list[str], pattern: list[str]) -> bool:
-    """Whether the path, or a folder above it, matches the glob."""
-    if not pattern or not parts:
-        return not pattern
-    if pattern[0] == "**":
-        return _matches(parts, pattern[1:]) or _matches(parts[1:], pattern)
-    return fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
 
 
 @dataclass
@@ -106,6 +89,16 @@ class Found:
 
     sources: list[Input] = field(default_factory=list)
     passed_over: list[str] = field(default_factory=list)
+    named: Scope = field(default_factory=Scope)
+    tables: Scope = field(default_factory=Scope)
+
+    def covers(self, path: str) -> bool:
+        """Whether a file at this absolute path or URI, which need not exist, would lie within the named sources."""
+        return path in self.named
+
+    def mirrors(self, path: str) -> bool:
+        """Whether it would also lie in a Delta table, whose log says which files count."""
+        return path in self.tables and self.covers(path)
 
 
 class _Finder:
@@ -148,11 +141,16 @@ class _Finder:
     def _add_glob(self, name: str) -> None:
         pattern, files, visited = os.path.expanduser(name), list[File](), set[Hashable]()
         base = os.path.dirname(re.split(r"[*?[]", pattern)[0]) or "."
+        self.found.named.add(os.path.abspath(base), tuple(os.path.relpath(pattern, base).split(os.sep)))
         for match in glob.glob(pattern, recursive=True):
-            if not any(map(_hidden, os.path.relpath(match, base).split(os.sep))):
+            if not any(map(is_hidden, os.path.relpath(match, base).split(os.sep))):
                 self._refuse_managed_around(os.path.dirname(path := os.path.abspath(match)))
                 with reading(path):
-                    files += _walk(path, path, visited) if os.path.isdir(path) else [_local(path, os.stat(path))]
+                    files += (
+                        _walk(path, path, visited)
+                        if os.path.isdir(path)
+                        else [local_file(path, os.stat(path), os.path.islink(path))]
+                    )
         if not files and not self.may_be_empty:
             raise DataError(f"No file matches {name}. Check the pattern.")
         suffix = os.path.splitext(name)[1]  # a pattern such as *.txt asks for those files
@@ -167,6 +165,7 @@ class _Finder:
             if not glob.has_magic(name):
                 raise DataError(f"{name} does not exist. Check the path.")
             return self._add_glob(name)
+        self.found.named.add(path)
         with reading(name):
             status = os.stat(path)
             if stat.S_ISDIR(status.st_mode):
@@ -178,16 +177,14 @@ class _Finder:
                 self.found.passed_over.append(path)
             else:
                 self._refuse_managed_around(os.path.dirname(path))
-                self.found.sources.append(_local(path, status))
+                self.found.sources.append(local_file(path, status, os.path.islink(path)))
 
     def add_remote(self, name: str) -> None:
         from pyarrow import fs
 
         uri, query = split_uri(name)
-        scheme, _, whole = uri.partition("://")
-        parts = whole.split("/")
-        fixed = next((i for i, part in enumerate(parts) if glob.has_magic(part)), len(parts))
-        root = f"{scheme}://{'/'.join(parts[:fixed])}"
+        root, pattern = split_glob(uri)
+        self.found.named.add(root, pattern)
         with reading(uri):
             filesystem, base = locate(root, query)
             if (top := filesystem.get_file_info(base)).is_file:
@@ -199,11 +196,7 @@ class _Finder:
         for info in infos:
             relative = info.path[len(base) :].lstrip("/")
             _refuse_managed(uri, relative)
-            if (
-                info.is_file
-                and not any(map(_hidden, relative.split("/")))
-                and _matches(relative.split("/"), parts[fixed:])
-            ):
+            if info.is_file and is_selected(relative.split("/"), pattern):
                 path = f"{root}/{relative}" if relative else root
                 files.append(File(path, info.size, "", (info.mtime_ns or 0) / 1e9, partition_of(path), query))
 
@@ -213,6 +206,19 @@ class _Finder:
             return File(file.path, size, stamp, file.modified, file.partition, query)
 
         self.found.sources += thread_map(stamped, self._add_all(uri, files, lambda _: top.is_file), 16)
+
+
+def file_at(path: str, query: str = "") -> File | None:
+    """The file at an absolute path or URI as it is now, or None if there is none."""
+    with reading(path):
+        try:
+            if not is_remote(path):
+                status = os.stat(path)
+                return local_file(path, status, os.path.islink(path)) if stat.S_ISREG(status.st_mode) else None
+            stamp, size = remote_stamp(path, query)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+    return File(path, size, stamp, partition=partition_of(path), query=query)
 
 
 def discover(

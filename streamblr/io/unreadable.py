@@ -16,6 +16,10 @@ class Unreadable(DataError):
     """An input that is damaged, cut short or changing, as one is while it is still being written."""
 
 
+class NotData(DataError):
+    """A file among the sources that is to be passed over. The message is one sentence that names it and says why."""
+
+
 @contextmanager
 def reading(path: str) -> Iterator[None]:
     """Turn whatever a damaged or missing input raises into one message that names it."""

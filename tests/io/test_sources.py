@@ -15,6 +15,7 @@ from support import FLIGHTS, assert_same, fitted, houses, numbers, write
 
 import streamblr
 from streamblr import DataError
+from streamblr.io.sources import discover, file_at
 
 close = np.testing.assert_allclose
 
@@ -157,3 +158,31 @@ def test_tables_as_people_saved_them(reference):
     assert streamblr.fit(tables / "penguins.csv", target="body_mass_g", features=["species"]).n_rows == 342
     bikes = streamblr.fit(tables / "bike-day.csv", target="cnt")
     close(bikes.mean[-2:], 1, rtol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("source", "covered"),
+    [
+        ("lake", ["lake/a.csv", "lake/gone.csv", "lake/deep/gone.parquet"]),
+        ("lake/a.csv", ["lake/a.csv"]),
+        ("lake/*.csv", ["lake/a.csv", "lake/gone.csv"]),
+        ("**/*.parquet", ["lake/deep/gone.parquet"]),
+        ("la?e/", ["lake/a.csv", "lake/gone.csv", "lake/deep/gone.parquet"]),
+    ],
+)
+def test_sources_cover_paths_that_need_not_exist(tmp_path, monkeypatch, source, covered):
+    write(tmp_path / "lake/a.csv", numbers(3))
+    monkeypatch.chdir(tmp_path)
+    found = discover(source, may_be_empty=True)
+    paths = ["lake/a.csv", "lake/gone.csv", "lake/deep/gone.parquet", "lake/_tmp/a.csv", "lake2/a.csv", "a.csv"]
+    assert [path for path in paths if found.covers(str(tmp_path / path))] == covered
+    assert not found.mirrors(str(tmp_path / "lake/a.csv"))
+
+
+def test_the_file_at_a_path(tmp_path):
+    write(tmp_path / "a.parquet", numbers(3))
+    (tmp_path / "link.parquet").symlink_to("a.parquet")
+    real, link = discover(tmp_path).sources
+    assert (real.target, link.target) == ("", real.path)
+    assert (file_at(real.path), file_at(link.path)) == (real, link)
+    assert [file_at(str(tmp_path / name)) for name in ("", "b.parquet", "a.parquet/b")] == [None] * 3
