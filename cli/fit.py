@@ -24,6 +24,7 @@ from .terminal import Interrupted, ProgressBar, say
 @options.columns_option("--categorical", "Numeric columns to treat as categories. Text always is.")
 @click.option("--weight", metavar="COLUMN", help="Precision weights, as in weighted least squares.")
 @click.option("--by", metavar="COLUMN", help="Keep one model for each value of this column.")
+@click.option("--where", metavar="CONDITION", help="""Learn only from rows such as 'price > 0 and country == "NO"'.""")
 @click.option("--no-intercept", is_flag=True, help="Fit a line through the origin.")
 @options.prior_options
 @click.option(

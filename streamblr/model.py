@@ -76,7 +76,8 @@ class Model(Results):
     whose every value gets a model of its own, which under the automatic prior borrows from the others.
     `half_life` is a number of rows, or a duration such as '7d' on the column `time`. The prior arguments are
     those of `SequentialPosterior`, and also take dicts by column or coefficient name; `prior` is a file of
-    means and SDs. The first data fix each column's kind.
+    means and SDs. `where` is a condition, such as 'price > 0', that a row must meet to be learned from. The first
+    data fix each column's kind.
     """
 
     @names_unknown_arguments
@@ -89,6 +90,7 @@ class Model(Results):
         categorical: Names = None,
         weight: str | None = None,
         by: str | None = None,
+        where: str | None = None,
         intercept: bool = True,
         prior: PriorFile = None,
         prior_mean: Stated = None,
@@ -118,7 +120,10 @@ class Model(Results):
             try:
                 stack, group = (self._stacks[0], 0) if self._by is None else self._find_plain(row[self._by])
                 given = weight if weight is not None else 1.0 if self._weight is None else row[self._weight]
-                if stack.posterior.update_if_plain(
+                passes = self._filter is None or events.passes(
+                    self._filter, events.completed(self.settings, row, y, weight)
+                )
+                if passes and stack.posterior.update_if_plain(
                     stack.plain(row), row[self._target] if y is None else y, given, group
                 ):
                     return
@@ -134,8 +139,8 @@ class Model(Results):
 
     def _learn(self, rows: list[Row], weight: Any, max_new: int | None) -> None:
         store = self._store_for(rows)
-        parsed = events.parse_all(store.design, rows, learning=True, weight=weight)
-        self._go_on_with(forms.learn(store, parsed, max_new, judge=True))
+        parsed, filtered = events.to_learn(store.design, rows, weight)
+        self._go_on_with(forms.learn(store, parsed, max_new, judge=True, filtered=filtered))
 
     def replay(self, rows: list[Row]) -> None:
         """Learn from rows that a server has accepted, without judging again whether their levels are meant as such."""
@@ -144,8 +149,8 @@ class Model(Results):
             settings = replace(
                 store.design.settings, categorical=(*self.settings.categorical, *store.design.taken_for_text)
             )
-            parsed = events.parse_all(Design(settings, store.design.columns), rows, learning=True)
-            self._go_on_with(forms.learn(store, parsed, None, judge=False))
+            parsed, filtered = events.to_learn(Design(settings, store.design.columns), rows)
+            self._go_on_with(forms.learn(store, parsed, None, judge=False, filtered=filtered))
 
     def update_table(self, table: Any) -> None:
         """Learn from an Arrow, pandas, Polars or DuckDB table, or a dict of columns, wholly or not at all.
@@ -309,6 +314,11 @@ class Model(Results):
         return self._skipped.rows
 
     @property
+    def n_filtered(self) -> int:
+        """Rows and events that `where` left out, not counting files that were passed over for their folders."""
+        return self._skipped.filtered
+
+    @property
     def missing(self) -> dict[str, int]:
         """For each column, the rows that lacked it."""
         return dict(self._skipped.by_column)
@@ -371,6 +381,7 @@ class Model(Results):
         sources: Sources,
         *,
         by: str | None = None,
+        where: str | None = None,
         progressive: bool = False,
         warm: bool = False,
         threads: int | None = None,
@@ -382,6 +393,7 @@ class Model(Results):
     ) -> Scores:
         """Score predictions on files or a table, overall and for each level of the column `by`.
 
+        `where` chooses the rows to score, in place of the model's own filter.
         `progressive` scores each chunk before a copy of the model learns from it. That copy starts from the prior,
         unless the ledger proves the sources new or `warm` vouches for that. The last five arguments are `fit`'s.
         """
@@ -392,7 +404,7 @@ class Model(Results):
         text = {"encoding": encoding, "delimiter": delimiter, "decimal": decimal, "date_format": date_format}
         snapshot = self.snapshot(missing_values=missing_values)
         design = snapshot.design
-        scan = Scan.of(sources, design, self.ledger.options, text, threads)
+        scan = Scan.of(sources, design, self.ledger.options, text, threads).filtered(design, where)
         if not progressive:
             return evaluate.score(snapshot, scan, by)
         if warm or evaluate.are_new(scan.inputs, self.ledger, snapshot.rows):
@@ -480,6 +492,7 @@ class Model(Results):
         self._stacks = [] if dense is None else dense.stacks
         self._find_plain = {}.__getitem__ if dense is None else dense.find_plain
         self._by, self._weight, self._target = settings.by, settings.weight, settings.targets[0][0]
+        self._filter = None if store is None else store.design.filter
 
     def _go_on_with(self, store: Store) -> None:
         if store is not self._learned:

@@ -239,7 +239,8 @@ def verify(
         raise UsageError("The model has no rows yet, so there is nothing to verify. Fit it first.")
     text = {"encoding": encoding, "delimiter": delimiter, "decimal": decimal, "date_format": date_format}
     options = text_options(ledger.options, text, snapshot.design.settings.missing_values)
-    return _verify(snapshot.require_determined(), ledger, Scan(discover(sources, known=ledger.paths).sources, options))
+    scan = Scan(discover(sources, known=ledger.paths).sources, options).filtered(snapshot.design)
+    return _verify(snapshot.require_determined(), ledger, scan)
 
 
 @serial_blas

@@ -14,6 +14,7 @@ import numpy as np
 from streamblr.design import kinds, times
 from streamblr.design.columns import Column, Kind, Unfit, find_column, matches
 from streamblr.design.expressions import WALL, Factor
+from streamblr.design.filters import Filter
 from streamblr.design.labels import label
 from streamblr.design.missing import MissingValues
 from streamblr.design.settings import Settings, stated_missing
@@ -201,6 +202,15 @@ def parse_all(design: Design, rows: list[Row], *, learning: bool, weight: Any = 
     except DataError as error:
         raise DataError(f"rows[{len(parsed)}]: {error}" if len(rows) > 1 else str(error)) from None
     return parsed
+
+
+def passes(where: Filter, row: Row) -> bool:
+    return True
+
+
+def to_learn(design: Design, rows: list[Row], weight: Any = None) -> tuple[list[Event], int]:
+    """The events to learn from, and how many rows the model's filter leaves out."""
+    return parse_all(design, rows, learning=True, weight=weight), 0
 
 
 def require_few_new(count: int, most: int | None) -> None:

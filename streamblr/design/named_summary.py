@@ -74,23 +74,26 @@ def levels_from_state(state: list[list[list[str]]]) -> Levels:
 
 @dataclass(frozen=True)
 class Skipped:
-    """The rows that lacked a value, and how many lacked each column's."""
+    """The rows that lacked a value, and how many lacked each column's. Those that `where` `filtered` are apart."""
 
     rows: int = 0
     by_column: Counter[str] = field(default_factory=Counter)
+    filtered: int = 0
 
     def __add__(self, other: Skipped) -> Skipped:
-        return Skipped(self.rows + other.rows, self.by_column + other.by_column) if other.rows else self
+        if not (other.rows or other.filtered):
+            return self
+        return Skipped(self.rows + other.rows, self.by_column + other.by_column, self.filtered + other.filtered)
 
     def __sub__(self, other: Skipped) -> Skipped:
-        return Skipped(self.rows - other.rows, self.by_column - other.by_column)
+        return Skipped(self.rows - other.rows, self.by_column - other.by_column, self.filtered - other.filtered)
 
     def to_state(self) -> dict[str, Any]:
-        return {"rows": self.rows, "by_column": dict(sorted(self.by_column.items()))}
+        return {"rows": self.rows, "by_column": dict(sorted(self.by_column.items())), "filtered": self.filtered}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Skipped:
-        return cls(state["rows"], Counter(state["by_column"]))
+        return cls(state["rows"], Counter(state["by_column"]), state.get("filtered", 0))
 
 
 _NONE_SKIPPED = Skipped()

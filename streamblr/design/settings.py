@@ -92,6 +92,7 @@ class Settings:
     bars: tuple[Bar, ...] = ()
     max_levels: int = MAX_LEVELS
     every_other: bool = False  # whether the features are whatever other columns the first data had
+    where: str | None = None
 
     @classmethod
     def of(
@@ -103,6 +104,7 @@ class Settings:
         categorical: Names = None,
         weight: str | None = None,
         by: str | None = None,
+        where: str | None = None,
         time: str | None = None,
         intercept: bool = True,
         half_life: HalfLife = None,
@@ -135,6 +137,7 @@ class Settings:
             categorical=levels,
             weight=weight,
             by=by,
+            where=where,
             time=time,
             intercept=bool(intercept),
             forgetting=forgetting,
@@ -197,7 +200,8 @@ class Settings:
             "half_life": str(self.forgetting) if self.forgetting else None,
         }
         options |= {
-            name: getattr(self, name) for name in ("formula", "weight", "by", "time", "intercept", *_CHANGEABLE)
+            name: getattr(self, name)
+            for name in ("formula", "weight", "by", "where", "time", "intercept", *_CHANGEABLE)
         }
         return options | {"categorical": list(self.categorical)} | {name: getattr(self.prior, name) for name in _PRIOR}
 

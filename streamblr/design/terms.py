@@ -10,6 +10,7 @@ import numpy as np
 
 from streamblr.design.columns import Column, Kind, matches
 from streamblr.design.expressions import Factor
+from streamblr.design.filters import Filter
 from streamblr.design.labels import by_value, name_identity
 from streamblr.design.settings import Settings
 from streamblr.design.times import takes_naive_times
@@ -114,6 +115,7 @@ def _columns(settings: Settings, describe: Describe) -> dict[str, Column]:
 class Design:
     def __init__(self, settings: Settings, columns: dict[str, Column]) -> None:
         self.settings, self.columns = settings, columns
+        self.filter: Filter | None = None
         self.targets = [Factor(*target) for target in settings.targets]
         self.terms = [self._term(tuple(Factor(*factor) for factor in term), bar) for term, bar in settings.all_terms]
         self.dense = [term for term in self.terms if not term.categorical]

@@ -23,6 +23,7 @@ from streamblr.ingest.watch import watch as keep_watching
 from streamblr.io.files import File
 from streamblr.io.opening import TEXT_OPTIONS
 from streamblr.io.prior_file import PriorFile, prior_arguments
+from streamblr.io.skipping import may_match
 from streamblr.io.sources import Input, Sources, discover
 from streamblr.model import Model
 from streamblr.summaries.forgetting import HalfLife
@@ -108,6 +109,7 @@ def fit(
     categorical: Names = None,
     weight: str | None = None,
     by: str | None = None,
+    where: str | None = None,
     intercept: bool | None = None,
     prior: PriorFile = None,
     prior_mean: Stated = None,
@@ -165,13 +167,16 @@ def fit(
             found = discover(sources, known=ledger.paths, ignored=ignored, may_be_empty=watch)
             if found.passed_over and not watch:
                 log.info(f"Passed over files that are not tables: {listing(found.passed_over, 5)}.")
-            return _in_reading_order(found.sources, model)
+            every = _in_reading_order(found.sources, model)
+            wanted = [one for one in every if may_match(model.settings, one, ledger.options.get("date_format"))]
+            checkpointer.counts.ruled_out = len(every) - len(wanted)
+            return wanted
 
+        checkpointer = Checkpointer(model, writer, checkpoint_every, stop, on_progress)
         inputs = find()
         piped = not all(isinstance(source, File) for source in inputs)
         if watch and piped:
             raise UsageError("`watch=True` needs files or folders, since a pipe cannot be read again.")
-        checkpointer = Checkpointer(model, writer, checkpoint_every, stop, on_progress)
         pipeline = Pipeline(checkpointer, threads, client, count_duplicates, watch)
         checkpointer.may_save = not piped  # a pipe cannot be resumed, so such a run counts wholly or not at all
         if writer is not None and not piped:
@@ -181,6 +186,7 @@ def fit(
                 keep_watching(pipeline, find)
             else:
                 pipeline.read(inputs)
+            checkpointer.refuse_all_filtered()
             checkpointer.refuse_mostly_missing()
             checkpointer.may_save = True
         except Stopped:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from streamblr.checkpoint import Writer
+from streamblr.design.filters import no_row_passes
 from streamblr.errors import DataError
 from streamblr.ingest.tasks import FileProgress
 from streamblr.io.tail import Tail
@@ -35,8 +36,10 @@ class Counts:
     read: int = 0
     unchanged: int = 0
     duplicates: int = 0
+    ruled_out: int = 0  # by the filter, from their folders' names
     rows: int = 0
     skipped: int = 0
+    filtered: int = 0
 
     def __str__(self) -> str:
         def files(count: int) -> str:
@@ -45,6 +48,10 @@ class Counts:
         parts = [f"Read {self.rows:,} new rows from {files(self.read)}"]
         if self.skipped:
             parts.append(f"skipped {self.skipped:,} rows with a missing value")
+        if self.filtered:
+            parts.append(f"filtered out {self.filtered:,} rows")
+        if self.ruled_out:
+            parts.append(f"passed over {files(self.ruled_out)} in folders that cannot match the filter")
         if self.unchanged:
             parts.append(f"{files(self.unchanged)} had been read before")
         if self.duplicates:
@@ -102,6 +109,13 @@ class Checkpointer:
             f"{skipped:,} of {rows + skipped:,} rows lack a value: {', '.join(causes)}. Leave such columns "
             f"out with `features=`, or pass `allow_missing=True` to fit on the other {rows:,} rows."
         )
+
+    def refuse_all_filtered(self) -> None:
+        """Such a filter is most likely mistyped, and a checkpoint would hold the next run to it."""
+        model, files = self.model, self.counts.ruled_out
+        if not model.n_rows and (model.n_filtered or files):
+            self.may_save = False
+            raise no_row_passes(str(model.settings.where), model.n_filtered, model.missing, files)
 
     def resumed(self, fresh: FileProgress) -> FileProgress:
         """The saved reading of the same file as it was then, or else the fresh one."""

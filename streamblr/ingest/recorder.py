@@ -65,6 +65,7 @@ class Recorder:
         self._counts.read += 1
         self._counts.rows += rows
         self._counts.skipped += skipped
+        self._counts.filtered += summary.skipped.filtered
         self._checkpointer.changed = True
 
     def _record(self, file: File, entry: Entry, replacing: int | None = None) -> None:

@@ -126,7 +126,7 @@ class TaskPlanner:
     def tasks(self, table: Table, file: File | None, progress: Unfinished, growing: bool) -> Iterator[UnitTask]:
         """From where `progress` stands. Without a `file`, nothing is hashed and no line is held back."""
         design, hashed = self.design, progress.hashed
-        for unit in table.units(design.columns, design.chunk_rows, progress.cursor):
+        for unit in table.units(design.columns, design.chunk_rows, progress.cursor, design.filter):
             hashing = (
                 hashed,
                 hashed if file is None else max(hashed, min(unit.span[1], file.size) // LEAF * LEAF),

@@ -33,6 +33,9 @@ class Scan:
         """Text is read by the options that the model was `fitted` with, under any that are `given` now."""
         return cls(discover(sources).sources, text_options(fitted, given, design.settings.missing_values), threads)
 
+    def filtered(self, design: Design, where: str | None = None) -> Scan:
+        return self
+
     def units(self, wanted: Wanted, rows: int) -> Iterator[Unit]:
         for source in self.inputs:
             try:

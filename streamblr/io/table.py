@@ -17,6 +17,7 @@ from streamblr.design import buffers, kinds, times, values
 from streamblr.design.cells import BadCell, to_levels, to_numbers
 from streamblr.design.chunks import Chunk
 from streamblr.design.columns import Column, Kind, Unfit, find_column, matches
+from streamblr.design.filters import Filter
 from streamblr.design.missing import MissingValues
 from streamblr.design.numbers import split_symbol
 from streamblr.design.settings import stated_missing
@@ -158,7 +159,7 @@ class Table(ABC):
                 f"there: {error}"
             ) from None
 
-    def units(self, wanted: Wanted, rows: int, cursor: Cursor = ()) -> Iterator[Unit]:
+    def units(self, wanted: Wanted, rows: int, cursor: Cursor = (), where: Filter | None = None) -> Iterator[Unit]:
         """From `cursor` on, in chunks of about `rows`."""
         own = {name: self._own(name) for name in wanted}
         stored = {name: key for name, key in own.items() if key not in self._partition}

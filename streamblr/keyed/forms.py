@@ -9,7 +9,7 @@ import numpy as np
 from streamblr.design.events import Event
 from streamblr.design.keyed_rows import KeyedRows
 from streamblr.design.keys import keys_of
-from streamblr.design.named_summary import NamedSummary, needs_keys
+from streamblr.design.named_summary import NamedSummary, Skipped, needs_keys
 from streamblr.design.terms import Design
 from streamblr.groups import learning, merging
 from streamblr.groups.store import GroupStore
@@ -41,13 +41,20 @@ def _for_events(store: Store, events: Sequence[Event]) -> Store:
     return KeyedStore.of(store) if needs_keys(design, features.spelled, new) else store
 
 
-def learn(store: Store, events: Sequence[Event], max_new: int | None, *, judge: bool) -> Store:
-    """The store with the events in it. `judge` asks whether their new levels are meant as levels."""
-    if isinstance(store := _for_events(store, events), KeyedStore):
-        return store.learn(events, max_new, judge=judge)
-    if judge:
-        learning.require_no_measurements(store, events)
-    return learning.learn(store, events, max_new)
+def learn(store: Store, events: Sequence[Event], max_new: int | None, *, judge: bool, filtered: int = 0) -> Store:
+    """The store with the events in it. `judge` asks whether their new levels are meant as levels.
+
+    So many `filtered` events came with them, and are only counted.
+    """
+    if events and isinstance(store := _for_events(store, events), KeyedStore):
+        store = store.learn(events, max_new, judge=judge)
+    elif events and isinstance(store, GroupStore):
+        if judge:
+            learning.require_no_measurements(store, events)
+        store = learning.learn(store, events, max_new)
+    if filtered:
+        store.skipped += Skipped(filtered=filtered)
+    return store
 
 
 def layout_of(store: Store) -> Layout:
