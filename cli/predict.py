@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -40,8 +41,9 @@ def predict(
     Example:
       streamblr predict m.blr new.parquet --keep id --output predictions.parquet
     """
+    from streamblr.io.overwriting import is_standard_output, require_replaceable
     from streamblr.io.scan import Scan
-    from streamblr.io.writers import format_of, require_apart, write_tables
+    from streamblr.io.writers import format_of, write_tables
     from streamblr.loading import load_model
     from streamblr.results.predictions import prediction_tables
 
@@ -49,7 +51,9 @@ def predict(
     model = load_model(checkpoint)
     snapshot = model.snapshot(missing_values=missing_values)
     scan = Scan.of(sources, snapshot.design, model.ledger.options, text, threads)
-    require_apart(output, checkpoint, scan.inputs)
+    require_replaceable(output, model.ledger.paths, scan.inputs, [*(keep or []), *snapshot.design.inputs])
+    if output == "-":
+        scan = replace(scan, inputs=[one for one in scan.inputs if not is_standard_output(one)])
     rows = nulls = 0
 
     def counted(bar: ProgressBar) -> Iterator[Any]:

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 from serving import Server
+from storage import bucket, storage  # noqa: F401
 from threadpoolctl import threadpool_limits
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)

@@ -205,8 +205,8 @@ def test_a_refused_report_changes_no_file(frame, tmp_path):
     lacking = stored(frame.drop(columns="a"), tmp_path)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     for model, sources, output, message in [
-        ("m.blr", [], "m.blr", "also an input"),
-        ("m.blr", [], "link.html", "also an input"),
+        ("m.blr", [], "m.blr", "is a checkpoint"),
+        ("m.blr", [], "link.html", "is a checkpoint"),
         ("m.blr", [str(source)], "rows.csv", "also an input"),
         ("m.blr", [], "rows.parquet", "must end in .html"),
         ("m.blr", [], "nowhere/r.html", "Cannot write"),

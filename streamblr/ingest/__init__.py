@@ -164,7 +164,7 @@ def fit(
         ignored = set() if writer is None else {writer.place.path, os.path.abspath(writer.name)}
 
         def find() -> list[Input]:
-            found = discover(sources, known=ledger.paths, ignored=ignored, may_be_empty=watch)
+            found = discover(sources, known=ledger.paths, ignored=ignored, may_be_empty=watch, quiet=watch)
             if found.passed_over and not watch:
                 log.info(f"Passed over files that are not tables: {listing(found.passed_over, 5)}.")
             every = _in_reading_order(found.sources, model)

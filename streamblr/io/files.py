@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 import time
 from dataclasses import dataclass, field, replace
 
@@ -10,6 +11,7 @@ import pyarrow as pa
 
 from streamblr.io.filesystem import RemoteFile, remote_stamp, stamp_of
 from streamblr.io.partitions import Partition, partition_of
+from streamblr.io.unreadable import reading
 from streamblr.io.uris import is_remote
 
 _QUIET_SECONDS = 60.0
@@ -29,6 +31,8 @@ class File:
     inode: int = 0
     target: str = ""  # for a symbolic link, the real path
     in_table: bool = False  # whether the log of a Delta table lists it
+    schema: pa.Schema | None = field(default=None, repr=False, compare=False)  # of the Delta table that it lies in
+    deliberate: bool = field(default=False, compare=False)  # asked for by itself, and so data even if we wrote it
     held: tuple[int, pa.Buffer] | None = field(default=None, repr=False, compare=False)
 
     @property
@@ -69,3 +73,16 @@ class File:
 def local_file(path: str, status: os.stat_result, is_link: bool) -> File:
     target = os.path.realpath(path) if is_link else ""
     return File(path, status.st_size, stamp_of(status), status.st_mtime, partition_of(path), "", status.st_ino, target)
+
+
+def stamped_file(path: str, query: str) -> File | None:
+    """The file at an absolute path or URI as it is now, or None if there is none."""
+    with reading(path):
+        try:
+            if not is_remote(path):
+                status = os.stat(path)
+                return local_file(path, status, os.path.islink(path)) if stat.S_ISREG(status.st_mode) else None
+            stamp, size = remote_stamp(path, query)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+    return File(path, size, stamp, partition=partition_of(path), query=query)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from streamblr.design.columns import Column
+from streamblr.design.columns import Column, matches
 from streamblr.design.expressions import Factor
 from streamblr.design.settings import Settings
 from streamblr.design.terms import Design
@@ -18,6 +18,7 @@ from streamblr.io.arrow import Batches
 from streamblr.io.files import File
 from streamblr.io.parquet import Parquet
 from streamblr.io.pipes import Pipe
+from streamblr.io.prediction_files import results_among
 from streamblr.io.sources import Input
 from streamblr.io.table import Table
 from streamblr.io.unreadable import NotData, reading
@@ -43,9 +44,15 @@ def _spooled(pipe: Pipe) -> File:
 
 
 def open_table(source: Input, options: Mapping[str, Any], hints: Sequence[str]) -> Table:
-    """`hints` are column names that help to find the header of a text file."""
+    """`hints` are the columns that will be used, which help to find the header of a text file."""
     table = _open(source, options, hints) if isinstance(source, File | Pipe) else Batches.of(source)
     table.missing_values, table.date_format = options.get("missing_values"), options.get("date_format")
+    if isinstance(source, File):
+        results = [] if source.deliberate else results_among(table.names)
+        if results and not any(matches(name, results) for name in hints):
+            raise NotData(f"{source.path} holds streamblr's own predictions, and is read only when it is named alone.")
+        if source.schema is not None:
+            table.declare(source.schema)
     return table
 
 
@@ -77,6 +84,7 @@ def first_design(
     """The design that the first input implies. A column that is empty there takes its kind from a later one."""
     factors = [*settings.targets, *(factor for term in settings.terms or () for factor in term)]
     hints = [name for factor in factors for name in Factor(*factor).inputs]
+    hints += [settings.weight] if settings.weight else []
 
     def tables() -> Iterator[Table]:
         for source in sources:

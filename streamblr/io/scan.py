@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +15,8 @@ from streamblr.io.sources import Input, Sources, discover
 from streamblr.io.table import Unit, Wanted
 from streamblr.io.unreadable import NotData
 from streamblr.runtime.threads import thread_map
+
+log = logging.getLogger("streamblr")
 
 T = TypeVar("T")
 # A unit's results are held together, so the chunks of a longer one are handed out one by one.
@@ -40,7 +43,8 @@ class Scan:
         for source in self.inputs:
             try:
                 table = open_table(source, self.options, list(wanted))
-            except NotData:
+            except NotData as reason:
+                log.info(str(reason))
                 continue
             yield from table.units(wanted, rows)
 

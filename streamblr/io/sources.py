@@ -4,158 +4,122 @@ from __future__ import annotations
 
 import glob
 import io
+import logging
 import os
 import re
 import stat
 import sys
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable
+from dataclasses import replace
 from typing import Any
 
+from streamblr.design.columns import listing
 from streamblr.errors import DataError, UsageError
+from streamblr.io import suffixes
 from streamblr.io.arrow import is_table
-from streamblr.io.files import File, local_file
+from streamblr.io.files import File, local_file, stamped_file
 from streamblr.io.filesystem import locate, remote_stamp
+from streamblr.io.listing import Listing
+from streamblr.io.members import TableMembers
 from streamblr.io.partitions import partition_of
 from streamblr.io.pipes import Pipe
-from streamblr.io.scope import Scope, is_hidden, is_selected, split_glob
+from streamblr.io.scope import Scope, split_glob
 from streamblr.io.unreadable import reading
 from streamblr.io.uris import is_remote, split_uri, without_file_scheme
 from streamblr.runtime.threads import thread_map
+
+log = logging.getLogger("streamblr")
 
 # A file, a pipe, or any object for which `is_table` holds.
 Input = Any
 # What a user names: a path, a glob, a URI, '-' or a table, or several of them.
 Sources = object
 
-_DATA = re.compile(r"(?i)\.(parquet|parq|pq|arrows?|feather|ipc|(csv|tsv|jsonl|ndjson)(\.(gz|bz2|zst|lz4|xz))?)$")
-# Other .json files are more often a prior, a schema or settings than a table.
-_SPARK_JSON = re.compile(r"[/\\]part-\d{5,}[^/\\]*\.json(\.(gz|bz2|zst))?$")
-_UNFINISHED = re.compile(r"(?i)(\.(tmp|temp|part|partial|crdownload|lock|bak)|~)$")
-# Never tables, even when named: a shell expands data/* to these too.
-_BESIDE_DATA = re.compile(
-    r"(?i)(\.(blr|blr\.journal(-\w+)?|crc|md|rst|py|html?)|[/\\](_SUCCESS|(README|LICEN[CS]E|NOTES)(\.txt)?))$"
-)
 _MAGIC = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
-_MANAGED = {
-    "Delta": r"(^|/)_delta_log(/|$)",
-    "Iceberg": r"(^|/)metadata/[^/]*\.metadata\.json(\.gz)?$",
-    "Hudi": r"(^|/)\.hoodie(/|$)",
-}
 
 
-def _refuse_managed(root: str, relative: str) -> None:
-    for kind, pattern in _MANAGED.items():
-        if re.search(pattern, relative):
-            raise DataError(
-                f"{root} holds a table in the {kind} format, whose folder also keeps deleted rows. Read it "
-                f"with its own library and pipe it in as an Arrow stream (streamblr fit - ...), or pass "
-                f"its Arrow reader to streamblr.fit."
-            )
-
-
-def _identity(folder: str) -> Hashable:
-    """The same through any link. Some network and FUSE filesystems give every folder the inode 0."""
-    status = os.stat(folder)
-    return (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(folder)
-
-
-def _walk(folder: str, root: str, visited: set[Hashable]) -> Iterator[File]:
-    with reading(folder):
-        if (identity := _identity(folder)) in visited:
-            return
-        visited.add(identity)
-        entries = list(os.scandir(folder))
-    for entry in entries:
-        if entry.name.endswith(("_delta_log", ".json", ".json.gz", ".hoodie")):
-            _refuse_managed(root, f"{os.path.basename(folder)}/{entry.name}")
-    for entry in entries:
-        if is_hidden(entry.name):
-            continue
-        if entry.is_dir():
-            yield from _walk(entry.path, root, visited)
-        elif entry.is_file() or (entry.is_symlink() and _DATA.search(entry.name)):
-            with reading(entry.path):
-                try:
-                    yield local_file(entry.path, entry.stat(), entry.is_symlink())
-                except FileNotFoundError:
-                    if entry.is_symlink():  # any other file was renamed since the listing
-                        raise
-
-
-@dataclass
 class Found:
     """The inputs in the order named, each folder's sorted by path, and the files there that hold no table."""
 
-    sources: list[Input] = field(default_factory=list)
-    passed_over: list[str] = field(default_factory=list)
-    named: Scope = field(default_factory=Scope)
-    tables: Scope = field(default_factory=Scope)
+    def __init__(self) -> None:
+        self.sources: list[Input] = []
+        self.passed_over: list[str] = []
+        self.named = Scope()
+        self.members = TableMembers(self.named)
 
     def covers(self, path: str) -> bool:
         """Whether a file at this absolute path or URI, which need not exist, would lie within the named sources."""
-        return path in self.named
+        return path in self.named or self.mirrors(path)
 
     def mirrors(self, path: str) -> bool:
-        """Whether it would also lie in a Delta table, whose log says which files count."""
-        return path in self.tables and self.covers(path)
+        """Whether it would lie in the named part of a Delta table, whose log says which files count."""
+        return self.members.mirrors(path)
+
+
+def _with_stamp(file: File) -> File:
+    if file.stamp:
+        return file
+    with reading(file.path):
+        stamp, size = remote_stamp(file.path, file.query)
+    return replace(file, stamp=stamp, size=size)
 
 
 class _Finder:
     def __init__(self, known: Container[str], ignored: Container[str], may_be_empty: bool) -> None:
         self.found, self.known, self.ignored, self.may_be_empty = Found(), known, ignored, may_be_empty
-        self._checked: set[str] = set()
+        self.named_files: list[File] = []
+        self.dead_files: list[str] = []  # those of Delta tables that were named themselves
+        self.empty_tables: list[str] = []  # the sources that reach a Delta table and no live file
 
     def _is_data(self, file: File) -> bool:
-        if file.path in self.ignored or _UNFINISHED.search(file.path) or _BESIDE_DATA.search(file.path):
-            return False
-        if file.path in self.known or _DATA.search(file.path):
+        if file.in_table:
             return True
-        if _SPARK_JSON.search(file.path):
-            return file.size > 0  # Spark writes an empty file for a task without rows
+        if file.path in self.ignored or suffixes.UNFINISHED.search(file.path) or suffixes.BESIDE_DATA.search(file.path):
+            return False
+        if file.path in self.known or suffixes.DATA.search(file.path):
+            return True
+        if suffixes.DATA_UNLESS_EMPTY.search(file.path):
+            return file.size > 0
         with reading(file.path):
             if file.peek(8).startswith(_MAGIC):  # Hive and Athena write tables without a suffix
                 return True
         self.found.passed_over.append(file.path)
         return False
 
-    def _add_all(self, name: str, files: list[File], wanted: Callable[[File], bool] = lambda _: False) -> list[File]:
-        data = [file for file in sorted(files, key=lambda file: file.path) if wanted(file) or self._is_data(file)]
-        if not data and not self.may_be_empty:
+    def _data_in(self, name: str, listed: Listing, suffix: str | None = None) -> list[File]:
+        """Files that end in `suffix` are data, whatever it is."""
+        files = sorted({file.path: file for file in listed.files}.values(), key=lambda file: file.path)
+        data = [file for file in files if (suffix and file.path.endswith(suffix)) or self._is_data(file)]
+        if not data and listed.met_table:
+            self.empty_tables.append(name)
+        elif not data and not self.may_be_empty:
             raise DataError(
                 f"{name} holds no Parquet, Arrow, CSV, TSV or JSON Lines file. To read a file with "
                 f"another suffix, name the file itself."
             )
         return data
 
-    def _refuse_managed_around(self, folder: str) -> None:
-        """For a part of a table: its folder, and those above it through its partitions."""
-        while folder not in self._checked:
-            self._checked.add(folder)
-            for pattern in "_delta_log", ".hoodie", "metadata/*.json*":
-                for marker in glob.glob(pattern, root_dir=folder):
-                    _refuse_managed(folder, marker)
-            if "=" in os.path.basename(folder) or os.path.basename(folder) == "data":
-                folder = os.path.dirname(folder)
+    def _add_file(self, file: File) -> None:
+        if (live := self.found.members.of_file(file)) == []:
+            self.dead_files.append(file.path)
+        else:
+            self.found.sources += live or [file]
+            self.named_files += live or [file]
 
     def _add_glob(self, name: str) -> None:
-        pattern, files, visited = os.path.expanduser(name), list[File](), set[Hashable]()
-        base = os.path.dirname(re.split(r"[*?[]", pattern)[0]) or "."
-        self.found.named.add(os.path.abspath(base), tuple(os.path.relpath(pattern, base).split(os.sep)))
-        for match in glob.glob(pattern, recursive=True):
-            if not any(map(is_hidden, os.path.relpath(match, base).split(os.sep))):
-                self._refuse_managed_around(os.path.dirname(path := os.path.abspath(match)))
-                with reading(path):
-                    files += (
-                        _walk(path, path, visited)
-                        if os.path.isdir(path)
-                        else [local_file(path, os.stat(path), os.path.islink(path))]
-                    )
-        if not files and not self.may_be_empty:
+        whole = os.path.expanduser(name)
+        base = os.path.dirname(re.split(r"[*?[]", whole)[0]) or "."
+        folder, pattern = os.path.abspath(base), tuple(os.path.relpath(whole, base).split(os.sep))
+        if name.endswith(("/", os.sep)):  # only folders match
+            pattern += ("*",)
+        self.found.named.add(folder, pattern)
+        listed = Listing(self.found.members)
+        listed.add_glob(folder, pattern)
+        if not (listed.files or listed.met_table or self.may_be_empty):
             raise DataError(f"No file matches {name}. Check the pattern.")
         suffix = os.path.splitext(name)[1]  # a pattern such as *.txt asks for those files
-        asked = suffix not in ("", ".blr") and not glob.has_magic(suffix)
-        self.found.sources += self._add_all(name, list(set(files)), lambda file: asked and file.path.endswith(suffix))
+        asked = suffix != ".blr" and not glob.has_magic(suffix)
+        self.found.sources += self._data_in(name, listed, suffix if asked else None)
 
     def add_local(self, name: str) -> None:
         path = os.path.abspath(os.path.expanduser(name))
@@ -169,15 +133,15 @@ class _Finder:
         with reading(name):
             status = os.stat(path)
             if stat.S_ISDIR(status.st_mode):
-                self._refuse_managed_around(path)
-                self.found.sources += self._add_all(name, list(_walk(path, name, set())))
+                listed = Listing(self.found.members)
+                listed.add_folder(path)
+                self.found.sources += self._data_in(name, listed)
             elif not stat.S_ISREG(status.st_mode):
                 self.found.sources.append(Pipe(name, open(path, "rb")))  # noqa: SIM115
-            elif path in self.ignored or _BESIDE_DATA.search(path):
+            elif path in self.ignored or suffixes.BESIDE_DATA.search(path):
                 self.found.passed_over.append(path)
             else:
-                self._refuse_managed_around(os.path.dirname(path))
-                self.found.sources.append(local_file(path, status, os.path.islink(path)))
+                self._add_file(local_file(path, status, os.path.islink(path)))
 
     def add_remote(self, name: str) -> None:
         from pyarrow import fs
@@ -186,58 +150,66 @@ class _Finder:
         root, pattern = split_glob(uri)
         self.found.named.add(root, pattern)
         with reading(uri):
-            filesystem, base = locate(root, query)
-            if (top := filesystem.get_file_info(base)).is_file:
-                infos = [top]
-            else:
-                selector = fs.FileSelector(base, recursive=True, allow_not_found=self.may_be_empty)
-                infos = filesystem.get_file_info(selector)
-        files = []
-        for info in infos:
-            relative = info.path[len(base) :].lstrip("/")
-            _refuse_managed(uri, relative)
-            if info.is_file and is_selected(relative.split("/"), pattern):
-                path = f"{root}/{relative}" if relative else root
-                files.append(File(path, info.size, "", (info.mtime_ns or 0) / 1e9, partition_of(path), query))
+            filesystem, path = locate(root, query)
+            top = filesystem.get_file_info(path)
+        if top.is_file and not pattern:
+            modified = (top.mtime_ns or 0) / 1e9
+            return self._add_file(_with_stamp(File(root, top.size, "", modified, partition_of(root), query)))
+        if top.type == fs.FileType.NotFound and not self.may_be_empty:
+            raise DataError(f"{root} does not exist. Check the path.")
+        listed = Listing(self.found.members)
+        if top.type == fs.FileType.Directory:
+            listed.add_prefix(root, pattern, query)
+        self.found.sources += thread_map(_with_stamp, self._data_in(uri, listed), 16, lambda file: not file.stamp)
 
-        def stamped(file: File) -> File:
-            with reading(file.path):
-                stamp, size = remote_stamp(file.path, query)
-            return File(file.path, size, stamp, file.modified, file.partition, query)
-
-        self.found.sources += thread_map(stamped, self._add_all(uri, files, lambda _: top.is_file), 16)
+    def report_tables(self) -> None:
+        if self.dead_files:
+            log.warning(f"Left out files that their Delta table does not list: {listing(self.dead_files, 5)}.")
+        if self.empty_tables:
+            log.warning(f"The Delta table lists no file in {listing(self.empty_tables, 5)}.")
 
 
 def file_at(path: str, query: str = "") -> File | None:
-    """The file at an absolute path or URI as it is now, or None if there is none."""
-    with reading(path):
-        try:
-            if not is_remote(path):
-                status = os.stat(path)
-                return local_file(path, status, os.path.islink(path)) if stat.S_ISREG(status.st_mode) else None
-            stamp, size = remote_stamp(path, query)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-    return File(path, size, stamp, partition=partition_of(path), query=query)
+    """The file at an absolute path or URI as it is now, or None if there is none. It is data, whatever it holds."""
+    if (file := stamped_file(path, query)) is None:
+        return None
+    if not suffixes.TEXT.search(path) and (snapshot := Found().members.snapshot_around(os.path.dirname(path), query)):
+        file = snapshot.as_member(file)
+    return replace(file, deliberate=True)
 
 
 def discover(
-    sources: Sources, *, known: Container[str] = (), ignored: Container[str] = (), may_be_empty: bool = False
+    sources: Sources,
+    *,
+    known: Container[str] = (),
+    ignored: Container[str] = (),
+    may_be_empty: bool = False,
+    quiet: bool = False,
 ) -> Found:
-    """`known` paths are taken for data without a look inside, and `ignored` ones never are."""
+    """`known` paths are taken for data without a look inside, and `ignored` ones never are. `quiet` logs nothing."""
     finder = _Finder(known, ignored, may_be_empty)
-    single = isinstance(sources, str | os.PathLike | dict) or is_table(sources)
-    for source in sources if isinstance(sources, Iterable) and not single else [sources]:
+    found, single = finder.found, isinstance(sources, str | os.PathLike | dict) or is_table(sources)
+    given = list(sources) if isinstance(sources, Iterable) and not single else [sources]
+    for source in given:
         if is_table(source):
-            finder.found.sources.append(source)
+            found.sources.append(source)
         elif not isinstance(source, str | os.PathLike):
             raise UsageError(f"A source is a path, a URI, '-' or a table, not {source!r:.60}.")
         elif (name := os.fsdecode(source)) == "-":
-            finder.found.sources.append(Pipe("standard input", sys.stdin.buffer if sys.stdin else io.BytesIO()))
+            found.sources.append(Pipe("standard input", sys.stdin.buffer if sys.stdin else io.BytesIO()))
         elif is_remote(name):
             finder.add_remote(name)
         else:
             finder.add_local(without_file_scheme(name))
-    if not finder.found.sources and not may_be_empty:
+    if not (found.sources or finder.empty_tables or may_be_empty):
+        if finder.dead_files:
+            raise DataError(
+                f"{finder.dead_files[0]} lies in a Delta table that does not list it, so it may hold deleted rows. "
+                f"Name the table's folder instead."
+            )
         raise UsageError("There is no table to read. Name a data file, a folder, a glob, a URI or '-'.")
-    return finder.found
+    if not quiet:
+        finder.report_tables()
+    if len(given) == 1 and finder.named_files:
+        found.sources = [replace(finder.named_files[0], deliberate=True)]
+    return found

@@ -107,6 +107,12 @@ class Table(ABC):
         self.name, self.names, self._metadata = name, names, metadata or {}
         self._counts = Counter(names)
         self._partition = {key: value for key, value in partition if not matches(key, names)}
+        self._declared: dict[str, pa.DataType] = {}
+
+    def declare(self, schema: pa.Schema) -> None:
+        """The columns of the table that this file is part of. One that it lacks is null, or its partition's value."""
+        self._declared = dict(zip(schema.names, schema.types, strict=True))
+        self._partition = {key: None for key in schema.names if not matches(key, self.names)} | self._partition
 
     def _pandas_metadata(self, key: str) -> list[Any]:
         try:
@@ -122,9 +128,8 @@ class Table(ABC):
         """The columns that are features by default: all but a pandas index."""
         index = self._pandas_metadata("index_columns")
         unnamed = re.compile(r"__index_level_\d+__|Unnamed: \d+")
-        return [name for name in self.names if name not in index and not unnamed.fullmatch(name)] + list(
-            self._partition
-        )
+        names = self._declared or [*self.names, *self._partition]
+        return [name for name in names if name not in index and not unnamed.fullmatch(name)]
 
     def _own(self, name: str) -> str:
         if self._counts.get(name) == 1:
@@ -140,11 +145,23 @@ class Table(ABC):
         folders = {*self._partition.items(), *(folder for partition in partitions for folder in partition)}
         for key in self._partition.keys() & own.values():
             written = [value for other, value in folders if other == key and value is not None]
-            found[key] = kinds.column_of_folders(key, written, MissingValues(self.missing_values), self.date_format)
+            found[key] = self._describe_constant(key, written)
         return {name: found[stored] for name, stored in own.items()}
+
+    def _describe_constant(self, key: str, written: list[str]) -> Column | None:
+        if key not in self._declared:
+            return kinds.column_of_folders(key, written, MissingValues(self.missing_values), self.date_format)
+        if self._declared[key] in kinds.STRINGS:
+            return kinds.column_of_strings(written) if written else None
+        try:
+            return kinds.column_of_type(self._declared[key])
+        except Unfit as error:
+            raise error.of(key, self.name) from None
 
     def _constant(self, key: str, column: Column | None) -> pa.Array:
         cell, missing = buffers.strings([self._partition[key]]), MissingValues(self.missing_values)
+        if key in self._declared:
+            return pa.nulls(1, self._declared[key]) if cell.null_count else cell.cast(self._declared[key])
         if column is None:
             return cell
         if column.kind is Kind.CATEGORY:

@@ -13,8 +13,6 @@ import pyarrow as pa
 from streamblr.design.values import uuids_as_text
 from streamblr.errors import DataError, UsageError
 from streamblr.io.filesystem import atomic_write
-from streamblr.io.sources import Input
-from streamblr.io.uris import real_path
 
 _FORMATS = {
     ".parquet": "parquet",
@@ -32,11 +30,6 @@ def format_of(output: str) -> str:
     if (found := _FORMATS.get(os.path.splitext(output.partition("?")[0])[1].lower())) is None:
         raise UsageError(f"`output=` must end in {', '.join(_FORMATS)}, or be '-' for CSV on standard output.")
     return found
-
-
-def require_apart(output: str, checkpoint: str, inputs: Iterable[Input]) -> None:
-    if real_path(output) in map(real_path, (checkpoint, *(one.path for one in inputs))):
-        raise UsageError(f"`output=` {output} is also an input. Write it somewhere else.")
 
 
 @contextmanager

@@ -10,8 +10,9 @@ import numpy as np
 from streamblr.checks.diagnostics import Diagnostics, diagnose
 from streamblr.design.settings import MissingWords
 from streamblr.errors import DataError, UsageError
+from streamblr.io.overwriting import require_replaceable
 from streamblr.io.scan import Scan
-from streamblr.io.writers import open_output, require_apart
+from streamblr.io.writers import open_output
 from streamblr.ledger.entries import Ledger
 from streamblr.loading import load_model
 from streamblr.plots import charts
@@ -141,7 +142,7 @@ def write(
     model = load_model(checkpoint)
     snapshot = model.snapshot(summaries=True, missing_values=missing_values)
     scan = Scan.of(sources, snapshot.design, model.ledger.options, text, threads) if sources else None
-    require_apart(output, checkpoint, scan.inputs if scan else [])
+    require_replaceable(output, model.ledger.paths, scan.inputs if scan else [], list(snapshot.design.columns))
     if output != "-" and not output.partition("?")[0].lower().endswith((".html", ".htm")):
         raise UsageError("`output=` must end in .html, or be '-' for standard output.")
     effects, found = effects_of(snapshot, level), None

@@ -13,6 +13,7 @@ from streamblr.errors import UsageError
 from streamblr.inference.prediction import Prediction, quantile
 from streamblr.io import frames
 from streamblr.io.arrow import Batches
+from streamblr.io.prediction_files import result_names
 from streamblr.io.scan import Scan
 from streamblr.linalg.arrays import Array
 from streamblr.results.keyed import AnySnapshot
@@ -20,8 +21,6 @@ from streamblr.results.predictor import Predictor
 from streamblr.results.unseen import UnseenLevels
 
 log = logging.getLogger("streamblr")
-
-_RESULTS = ("prediction", "se", "lower", "upper")
 
 
 def predict_table(snapshot: AnySnapshot, table: Batches) -> Prediction:
@@ -42,7 +41,7 @@ def predict_table(snapshot: AnySnapshot, table: Batches) -> Prediction:
 def prediction_tables(snapshot: AnySnapshot, scan: Scan, level: float, keep: Sequence[str]) -> Iterator[pa.Table]:
     """The `keep` columns and the results, a row for each input row. With no row, one empty table."""
     predictor, targets = Predictor(snapshot), snapshot.design.settings.target_names
-    names = [result if len(targets) == 1 else f"{target}_{result}" for target in targets for result in _RESULTS]
+    names = result_names(targets)
     if clash := [name for name in keep if name in names or keep.count(name) > 1]:
         raise UsageError(f"`keep=` would give the output two columns called {clash[0]!r}.")
 

@@ -83,14 +83,18 @@ def test_folders_and_globs_pass_over_what_is_not_data(tmp_path, caplog):
         streamblr.fit(f"{tmp_path}/*.csv", target="y")
 
 
-@pytest.mark.parametrize("marker", ["_delta_log/0.json", "metadata/v1.metadata.json"])
-@pytest.mark.parametrize("source", ["", "/**/*.parquet", "/data/a.parquet"])
-def test_managed_tables_are_refused_with_a_hint(tmp_path, marker, source):
-    write(tmp_path / "data/a.parquet", numbers(10))
-    (tmp_path / marker).parent.mkdir()
-    (tmp_path / marker).write_text("{}")
-    with pytest.raises(DataError, match=r"(Delta|Iceberg).*pipe it in as an Arrow stream"):
-        streamblr.fit(f"{tmp_path}{source}", target="y")
+def test_rotated_logs_are_data(tmp_path):
+    names = ["a.csv", "a.csv.1", "a.csv.2.gz", "a.csv.gz.3", "a.csv.2024-01-01.gz", "a.csv.2024-01-01_13"]
+    names += ["a.jsonl-20240101", "a.jsonl-20240102.gz"]
+    frames = [numbers(10, seed).to_pandas() for seed in range(len(names))]
+    for name, frame in zip(names, frames, strict=True):
+        text = frame.to_csv(index=False) if "csv" in name else frame.to_json(orient="records", lines=True)
+        (tmp_path / name).write_bytes(gzip.compress(text.encode()) if ".gz" in name else text.encode())
+    for name in "a.csv.1.bak", "a.csv.old", "a.csv.6F3a9bC1", "a.csv.1.md5", "notes.1":
+        (tmp_path / name).write_text("x0,x1,x2,y\n1,2,3,4\n")
+    (tmp_path / "a.csv.4").touch()
+    for source in tmp_path, f"{tmp_path}/a.*":
+        assert_same(streamblr.fit(source, target="y"), fitted(pd.concat(frames)), rtol=1e-7)
 
 
 def test_hive_partitions_are_columns(tmp_path):
