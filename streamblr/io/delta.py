@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 import pyarrow as pa
@@ -41,6 +41,11 @@ _READER_FEATURES = {
 _MOST_TABLES_REMEMBERED = 64
 
 
+class _Listed(NamedTuple):
+    partition: Partition
+    modified: float
+
+
 @dataclass(frozen=True)
 class Snapshot:
     """One version of a table."""
@@ -51,7 +56,7 @@ class Snapshot:
     commit: File | None  # that version's file in the log, which tells a table that was made anew
     schema: pa.Schema
     partition_columns: list[str]
-    live: dict[str, Partition]  # by path
+    live: dict[str, _Listed]  # by path
     stamped: dict[str, File]  # the remote files that were asked about. A table never rewrites a file.
 
     def is_latest(self) -> bool:
@@ -62,7 +67,7 @@ class Snapshot:
         if file := self.stamped.get(path) or stamped_file(path, self.query):
             if file.remote:
                 self.stamped[path] = file
-            return replace(file, partition=self.live[path], in_table=True, schema=self.schema)
+            return self.as_member(file)
         raise Unreadable(f"{path} is missing, though the log of its Delta table lists it. Restore it, and run again.")
 
     def files(self, paths: Iterable[str]) -> list[File]:
@@ -77,8 +82,10 @@ class Snapshot:
 
     def as_member(self, file: File) -> File:
         """A file in the table's folder, with what the log says of it. Of a dead one it knows no partition."""
-        if file.path in self.live:
-            return replace(file, partition=self.live[file.path], in_table=True, schema=self.schema)
+        if listed := self.live.get(file.path):
+            return replace(
+                file, partition=listed.partition, modified=listed.modified, in_table=True, schema=self.schema
+            )
         return replace(file, schema=pa.schema(one for one in self.schema if one.name not in self.partition_columns))
 
 
@@ -147,7 +154,7 @@ def _require_known_features(root: str, table: DeltaTable) -> None:
         raise _refusal(root, "column mapping")
 
 
-def _live_files(root: str, table: DeltaTable) -> dict[str, Partition]:
+def _live_files(root: str, table: DeltaTable) -> dict[str, _Listed]:
     actions = pa.RecordBatchReader.from_stream(table.get_add_actions()).read_all()
     if not actions.num_rows:
         return {}
@@ -160,8 +167,10 @@ def _live_files(root: str, table: DeltaTable) -> dict[str, Partition]:
     keys = table.metadata().partition_columns
     columns = actions.select(["partition"] if keys else []).flatten()
     values = {key: columns[f"partition.{key}"].cast(pa.string()).to_pylist() for key in keys}
+    milliseconds = actions["modification_time"].to_pylist()
     return {
-        _within(root, unquote(path)): tuple((key, values[key][row]) for key in keys) for row, path in enumerate(paths)
+        _within(root, unquote(path)): _Listed(tuple((key, values[key][row]) for key in keys), milliseconds[row] / 1000)
+        for row, path in enumerate(paths)
     }
 
 

@@ -48,7 +48,7 @@ def open_table(source: Input, options: Mapping[str, Any], hints: Sequence[str]) 
     table = _open(source, options, hints) if isinstance(source, File | Pipe) else Batches.of(source)
     table.missing_values, table.date_format = options.get("missing_values"), options.get("date_format")
     if isinstance(source, File):
-        results = [] if source.deliberate else results_among(table.names)
+        results = [] if source.deliberate or source.in_table else results_among(table.names)
         if results and not any(matches(name, results) for name in hints):
             raise NotData(f"{source.path} holds streamblr's own predictions, and is read only when it is named alone.")
         if source.schema is not None:

@@ -56,6 +56,11 @@ class Found:
         return self.members.mirrors(path)
 
 
+def _order(file: File) -> tuple[float, str]:
+    """By path. A Delta table's files have random names, so they follow in the order in which they were written."""
+    return file.modified if file.in_table else 0.0, file.path
+
+
 def _with_stamp(file: File) -> File:
     if file.stamp:
         return file
@@ -88,7 +93,7 @@ class _Finder:
 
     def _data_in(self, name: str, listed: Listing, suffix: str | None = None) -> list[File]:
         """Files that end in `suffix` are data, whatever it is."""
-        files = sorted({file.path: file for file in listed.files}.values(), key=lambda file: file.path)
+        files = sorted({file.path: file for file in listed.files}.values(), key=_order)
         data = [file for file in files if (suffix and file.path.endswith(suffix)) or self._is_data(file)]
         if not data and listed.met_table:
             self.empty_tables.append(name)

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import sys
+import time
 from decimal import Decimal
 from urllib.parse import unquote
 
@@ -154,14 +155,19 @@ def test_a_column_that_was_added_later_is_null_in_older_files(tmp_path):
     assert_same(fit, expected, rtol=1e-7)
     assert fit.missing == expected.missing == dict.fromkeys(added, 20)
     run("predict", model, table, "--keep", "z,city,year", "--output", output)
-    kept, order = (
-        pq.read_table(output, columns=["z", "city", "year"]),
-        [(name, "ascending") for name in ("z", "city", "year")],
-    )
-    assert kept.sort_by(order).to_pydict() == rows_of(table).select(kept.schema.names).sort_by(order).to_pydict()
+    kept, stored = (one.select(["z", "city", "year"]).to_pylist() for one in (pq.read_table(output), rows_of(table)))
+    assert sorted(kept, key=repr) == sorted(stored, key=repr)
     run("verify", model, table)
     with pytest.raises(DataError, match="no column 'zz'"):
         streamblr.fit(table, target="zz")
+
+
+def test_rows_age_in_the_order_in_which_they_were_written(tmp_path):
+    batches = [numbers(10, seed) for seed in range(6)]
+    for batch in batches:
+        write_deltalake(tmp_path, batch, mode="append")
+        time.sleep(0.002)  # the log tells milliseconds
+    assert_same(streamblr.fit(tmp_path, target="y", half_life=20), fitted(pa.concat_tables(batches), half_life=20))
 
 
 def test_a_table_without_a_live_file_is_an_empty_source(tmp_path, publish, caplog):

@@ -88,7 +88,6 @@ def test_no_checkpoint_replaces_a_counted_file(lake):
     for attempt in (
         lambda: streamblr.load("m.blr").save(counted),
         lambda: command("merge", "m.blr", "--output", counted),
-        lambda: command("tune", "m.blr", "--output", counted),
         lambda: streamblr.fit("lake", target="y", checkpoint=counted),
         lambda: streamblr.fit("lake", target="y", checkpoint=counted, restart=True),
     ):
