@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 import pyarrow as pa
 
@@ -179,8 +179,9 @@ def _load(root: str, query: str) -> Snapshot:
         from deltalake import DeltaTable
 
     options = _storage_options(root, query)
+    uri = quote(root, safe="/:@") if is_remote(root) else Path(root).as_uri()
     with _reading_log(root):
-        table = DeltaTable(root if is_remote(root) else Path(root).as_uri(), storage_options=options)
+        table = DeltaTable(uri, storage_options=options)
         _require_known_features(root, table)
         version, live = table.version(), _live_files(root, table)
         schema, keys = pa.schema(table.schema().to_arrow()), table.metadata().partition_columns

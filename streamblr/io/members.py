@@ -42,19 +42,24 @@ class TableMembers:
 
     def of_file(self, file: File) -> list[File] | None:
         """The file if it is live, nothing if it is dead, or None if it is not a table's."""
-        if suffixes.TEXT.search(file.path):  # a table's own files are never text
-            return None
         folder, name = os.path.split(file.path)
-        real = [] if file.remote else [file.target or os.path.join(self._real_path(folder), name)]
-        for path in [file.path, *real]:
-            if snapshot := self.snapshot_around(os.path.dirname(path), file.query):
+        if suffixes.TEXT.search(name):  # a table's own files are never text
+            return None
+        places = [(folder, name)]
+        if not file.remote:
+            places.append(os.path.split(file.target) if file.target else (self._real_path(folder), name))
+        for folder, name in places:
+            if snapshot := self.snapshot_around(folder, file.query):
+                path = file.path if (folder, name) == places[0] else os.path.join(folder, name)
                 self._named.add(path)
-                self._beside_named[os.path.dirname(path)] = snapshot
+                self._beside_named[folder] = snapshot
                 return snapshot.files([path] if path in snapshot.live else [])
         return None
 
     def mirrors(self, path: str) -> bool:
         """A shell expands table/* to the files that still exist, so the dead ones beside a named file count too."""
+        if not self._snapshots:
+            return False
         if (snapshot := self._beside_named.get(os.path.dirname(path))) and path not in snapshot.live:
             return not suffixes.TEXT.search(path)
         return path in self._tables and path in self._named

@@ -23,6 +23,7 @@ from streamblr.io.listing import Listing
 from streamblr.io.members import TableMembers
 from streamblr.io.partitions import partition_of
 from streamblr.io.pipes import Pipe
+from streamblr.io.rotation import without_empty_logs
 from streamblr.io.scope import Scope, split_glob
 from streamblr.io.unreadable import reading
 from streamblr.io.uris import is_remote, split_uri, without_file_scheme
@@ -79,12 +80,13 @@ class _Finder:
     def _is_data(self, file: File) -> bool:
         if file.in_table:
             return True
-        if file.path in self.ignored or suffixes.UNFINISHED.search(file.path) or suffixes.BESIDE_DATA.search(file.path):
+        name = os.path.basename(file.path)
+        if file.path in self.ignored or suffixes.UNFINISHED.search(name) or suffixes.BESIDE_DATA.search(name):
             return False
-        if file.path in self.known or suffixes.DATA.search(file.path):
+        if file.path in self.known or suffixes.DATA.search(name) or suffixes.ROTATED.search(name):
             return True
-        if suffixes.DATA_UNLESS_EMPTY.search(file.path):
-            return file.size > 0
+        if suffixes.SPARK_JSON.search(name):
+            return file.size > 0  # Spark writes an empty file for a task without rows
         with reading(file.path):
             if file.peek(8).startswith(_MAGIC):  # Hive and Athena write tables without a suffix
                 return True
@@ -95,6 +97,7 @@ class _Finder:
         """Files that end in `suffix` are data, whatever it is."""
         files = sorted({file.path: file for file in listed.files}.values(), key=_order)
         data = [file for file in files if (suffix and file.path.endswith(suffix)) or self._is_data(file)]
+        data = without_empty_logs(data)
         if not data and listed.met_table:
             self.empty_tables.append(name)
         elif not data and not self.may_be_empty:
@@ -143,7 +146,7 @@ class _Finder:
                 self.found.sources += self._data_in(name, listed)
             elif not stat.S_ISREG(status.st_mode):
                 self.found.sources.append(Pipe(name, open(path, "rb")))  # noqa: SIM115
-            elif path in self.ignored or suffixes.BESIDE_DATA.search(path):
+            elif path in self.ignored or suffixes.BESIDE_DATA.search(os.path.basename(path)):
                 self.found.passed_over.append(path)
             else:
                 self._add_file(local_file(path, status, os.path.islink(path)))
@@ -196,7 +199,7 @@ def discover(
     found, single = finder.found, isinstance(sources, str | os.PathLike | dict) or is_table(sources)
     given = list(sources) if isinstance(sources, Iterable) and not single else [sources]
     for source in given:
-        if is_table(source):
+        if not isinstance(source, str) and is_table(source):
             found.sources.append(source)
         elif not isinstance(source, str | os.PathLike):
             raise UsageError(f"A source is a path, a URI, '-' or a table, not {source!r:.60}.")

@@ -96,9 +96,9 @@ def test_only_live_rows_count_however_the_table_is_reached(tmp_path, publish):
 
 
 def test_a_named_dead_file_is_never_counted(tmp_path, publish, caplog):
-    table = with_dead_files(tmp_path / "delta")
+    table = with_dead_files(tmp_path / "sales #1")
     root = publish()
-    dead = f"{root}/delta/{actions(table, 'remove')[0]['path']}"
+    dead = f"{root}/sales #1/{actions(table, 'remove')[0]['path']}"
     with pytest.raises(DataError, match="may hold deleted rows"):
         streamblr.fit(dead, target="y")
     named = [f"{root}/{path.relative_to(tmp_path)}" for path in table.glob("*/*.parquet")]

@@ -92,7 +92,8 @@ def test_rotated_logs_are_data(tmp_path):
         (tmp_path / name).write_bytes(gzip.compress(text.encode()) if ".gz" in name else text.encode())
     for name in "a.csv.1.bak", "a.csv.old", "a.csv.6F3a9bC1", "a.csv.1.md5", "notes.1":
         (tmp_path / name).write_text("x0,x1,x2,y\n1,2,3,4\n")
-    (tmp_path / "a.csv.4").touch()
+    for name, nothing in ("a.csv.4", b""), ("a.csv.5.gz", gzip.compress(b"")), ("a.jsonl", b""):
+        (tmp_path / name).write_bytes(nothing)
     for source in tmp_path, f"{tmp_path}/a.*":
         assert_same(streamblr.fit(source, target="y"), fitted(pd.concat(frames)), rtol=1e-7)
 
