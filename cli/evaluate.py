@@ -10,6 +10,7 @@ from .terminal import print_json
 @options.checkpoint_argument
 @options.sources_argument
 @click.option("--by", metavar="COLUMN", help="Also score each level of this column.")
+@click.option("--where", metavar="CONDITION", help="Score only these rows.  [default: the model's own filter]")
 @click.option(
     "--progressive",
     is_flag=True,

@@ -13,6 +13,8 @@ from streamblr.checks.scores import Scores, joined_sums, no_sums, score_sums
 from streamblr.design import values
 from streamblr.design.chunks import Chunk, compacted
 from streamblr.design.columns import Column, Kind, Unfit
+from streamblr.design.filtered_chunks import passing
+from streamblr.design.filters import Filter, no_row_passes
 from streamblr.design.labels import by_value, kept_apart, level_of, name_of
 from streamblr.design.named_summary import NamedSummary
 from streamblr.design.terms import Design
@@ -44,6 +46,7 @@ class _Totals:
     skipped: int = 0
     unscored: int = 0
     unseen: UnseenLevels = field(default_factory=UnseenLevels)
+    filtered: int = 0
 
     @classmethod
     def empty(cls, design: Design) -> _Totals:
@@ -57,6 +60,7 @@ class _Totals:
             self.by.update(zip(other.by, joined_sums(mine, np.array(list(other.by.values()))), strict=True))
         self.skipped, self.unscored = self.skipped + other.skipped, self.unscored + other.unscored
         self.unseen += other.unseen
+        self.filtered += other.filtered
         if len(self.by) > MOST_LEVELS:
             raise DataError(f"{column!r} has more than {MOST_LEVELS:,} levels to score. Choose another `by=`.")
 
@@ -78,17 +82,29 @@ def _score(predictor: Predictor, chunk: Chunk, by: str | None) -> _Totals:
     return totals
 
 
+def _passing(design: Design, where: Filter | None, chunk: Chunk) -> tuple[Chunk, _Totals]:
+    """The rows to score, and the count of the others."""
+    if where is None:
+        return chunk, _Totals.empty(design)
+    passed = passing(where, chunk)
+    return passed.chunk, replace(_Totals.empty(design), skipped=passed.undecided, filtered=passed.filtered)
+
+
 def _wanted(design: Design, by: str | None) -> dict[str, Column]:
-    return ({} if by is None else {by: Column(Kind.CATEGORY)}) | design.columns
+    return ({} if by is None else {by: Column(Kind.CATEGORY)}) | design.modelled
 
 
-def _scores(design: Design, parts: Iterable[_Totals], by: str | None) -> Scores:
+def _scores(design: Design, parts: Iterable[_Totals], by: str | None, where: Filter | None) -> Scores:
     totals = _Totals.empty(design)
     for part in parts:
         totals.add(part, by)
+    if where and totals.filtered and not (totals.overall.any() or totals.skipped or totals.unscored):
+        raise no_row_passes(where.condition.text, totals.filtered, {}, 0)
     if not totals.overall.any():
+        filtered = f"{totals.filtered:,} fail the filter, " if totals.filtered else ""
         raise DataError(
-            f"No row could be scored: {totals.skipped:,} lack a value, and {totals.unscored:,} have no finite interval."
+            f"No row could be scored: {filtered}{totals.skipped:,} lack a value, and {totals.unscored:,} have no "
+            f"finite interval."
         )
     apart = kept_apart("", totals.by)
     named = {name_of(level_of("", key, apart), [key]): sums for key, sums in totals.by.items()}
@@ -100,14 +116,22 @@ def _scores(design: Design, parts: Iterable[_Totals], by: str | None) -> Scores:
         skipped=totals.skipped,
         unscored=totals.unscored,
         unseen=totals.unseen,
+        filtered=totals.filtered,
     )
 
 
 def score(snapshot: AnySnapshot, scan: Scan, by: str | None) -> Scores:
     """Of a model as it stands."""
     predictor, design = Predictor(snapshot), snapshot.design
-    parts = scan.map(lambda chunk: _score(predictor, chunk, by), _wanted(design, by), predictor.chunk_rows)
-    return _scores(design, parts, by)
+
+    def of_chunk(whole: Chunk) -> _Totals:
+        chunk, others = _passing(design, scan.filter, whole)
+        if not chunk.table.num_rows:
+            return others
+        totals = _score(predictor, chunk, by)
+        return replace(totals, skipped=totals.skipped + others.skipped, filtered=others.filtered)
+
+    return _scores(design, scan.map(of_chunk, _wanted(design, by), predictor.chunk_rows), by, scan.filter)
 
 
 def score_progressively(learner: Learner, design: Design, scan: Scan, by: str | None) -> Scores:
@@ -120,7 +144,9 @@ def score_progressively(learner: Learner, design: Design, scan: Scan, by: str | 
 
     def steps() -> Iterator[_Totals]:
         seen = 0
-        for chunk in scan.chunks(_wanted(design, by), design.chunk_rows):
+        for whole in scan.chunks(_wanted(design, by), design.chunk_rows):
+            chunk, others = _passing(design, scan.filter, whole)
+            yield others
             start = 0
             while start < chunk.table.num_rows:
                 step = int(max(10, min(seen / 20, longest)))
@@ -133,7 +159,7 @@ def score_progressively(learner: Learner, design: Design, scan: Scan, by: str | 
                 learner.absorb(design, rows, part.source)
                 start, seen = start + step, seen + part.table.num_rows
 
-    return _scores(design, steps(), by)
+    return _scores(design, steps(), by, scan.filter)
 
 
 def are_new(sources: list[Input], ledger: Ledger, rows: int) -> bool:

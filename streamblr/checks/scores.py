@@ -63,6 +63,7 @@ class Scores:
     column: str | None = None
     by: dict[str, Scores] = field(default_factory=dict)
     unseen: UnseenLevels = field(default_factory=UnseenLevels)
+    filtered: int = 0
 
     @classmethod
     def of(cls, sums: Array) -> Scores:
@@ -80,7 +81,7 @@ class Scores:
         result["coverage"] = {level: jsonable(np.array(share)) for level, share in self.coverage.items()}
         if self.targets:
             result |= {"targets": list(self.targets), "skipped": self.skipped, "unscored": self.unscored}
-            result["unseen"] = dict(self.unseen.rows)
+            result |= {"filtered": self.filtered, "unseen": dict(self.unseen.rows)}
         return result | ({"by": {key: scores.to_dict() for key, scores in self.by.items()}} if self.column else {})
 
     def __str__(self) -> str:
@@ -92,7 +93,7 @@ class Scores:
                 shares = [f"{np.ravel(share)[t]:.1%}" for share in scores.coverage.values()]
                 rows.append([key, f"{scores.rows:,}", *figures, *shares])
             tables.append(f"Scores on the scale of {printable(target)}\n\n{aligned(rows)}")
-        notes = []
+        notes = [f"{self.filtered:,} rows fail the filter."] if self.filtered else []
         if self.skipped:
             notes.append(f"{self.skipped:,} rows lack a value.")
         if self.unscored:

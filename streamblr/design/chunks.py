@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import reduce
@@ -13,7 +14,9 @@ import pyarrow as pa
 
 from streamblr.design import buffers, kinds, values
 from streamblr.design.columns import Kind
-from streamblr.design.expressions import WALL, Factor
+from streamblr.design.comparisons import TEXT, WALL
+from streamblr.design.expressions import Factor
+from streamblr.design.filtered_chunks import passing, texts_of
 from streamblr.design.key_labels import KeyColumn, Labels, crossed, of_texts
 from streamblr.design.keys import keys_of
 from streamblr.design.labels import by_value
@@ -41,6 +44,7 @@ class Encoded:
     missing: dict[str, int]
     # In the keyed form, each key's codes and labels. The block then has no indicators, and has the keys' slopes.
     keyed: list[tuple[Indices, Labels]] | None = None
+    filtered: int = 0
 
 
 class _Labelled(NamedTuple):
@@ -71,7 +75,7 @@ def _sorted(labels: Iterable[str | None]) -> list[str | None]:
     return sorted(labels, key=lambda label: (np.inf, "\U0010ffff") if label is None else by_value(label))
 
 
-class _Inputs(dict[Any, Array]):
+class _Inputs(dict[Any, Any]):
     """Each numeric column's row of the buffer, looked up when it is asked for."""
 
     def __init__(self, buffer: Array, slots: dict[str, slice]) -> None:
@@ -92,7 +96,7 @@ class _Encoder:
         self.missing_values = chunk.missing_values if overridden else design.settings.missing_values
         self.missing: dict[str, Mask] = {}
         self.kept: Indices | None = None
-        self.numbers: dict[Any, Array] = {}
+        self.numbers: dict[Any, Any] = {}
         self.categories: dict[str, _Labelled | KeyColumn] = {}  # by factor, for the rows that are kept
         self.labelled: dict[str, _Labelled | KeyColumn] = {}
 
@@ -168,7 +172,8 @@ class _Encoder:
             product: Array = reduce(np.multiply, (factor.evaluate(self.numbers) for factor in factors))
         if (bad := unusable(product)) is not None:
             row = int(bad.argmax())
-            given = ", ".join(f"{name} = {self.numbers[name][row]:g}" for f in factors for name in f.inputs)
+            inputs = [name for factor in factors for name in factor.inputs if name in self.numeric.slots]
+            given = ", ".join(f"{name} = {self.numbers[name][row]:g}" for name in inputs)
             name = ":".join(factor.name for factor in factors)
             self._refuse(name, row, f"is {UNUSABLE} at {given}. Correct the row or change the formula.")
         return product
@@ -253,6 +258,9 @@ class _Encoder:
         self.numbers = _Inputs(buffer, slots)
         for name, row in self.numeric.walls.items():
             self.numbers[name, WALL] = buffer[row]
+        for name in filter(self.columns.__contains__, design.compared_texts):
+            texts = texts_of(self.chunk, name, self.missing_values)
+            self.numbers[name, TEXT] = texts if self.kept is None else texts.at(self.kept)
         for row, factors in self.numeric.computed.items():
             buffer[row] = self._computed(factors)
         # Copies, since either may also be a feature, which is shifted in place.
@@ -279,7 +287,20 @@ def encode(
 ) -> Encoded:
     """Rows with a missing value are left out and counted. Without `targets`, only the features are read.
 
+    With them, the rows that fail the model's filter are left out first, and nothing else in them is looked at.
     For `learning`, the limit on coefficients holds, the block may mark rows as dropped instead, and it is `keyed`
     wherever it needs to be.
     """
-    return _Encoder(design, chunk, targets, learning, keyed).encode()
+    if design.filter is None or not targets or chunk.is_filtered:
+        return _Encoder(design, chunk, targets, learning, keyed).encode()
+    passed = passing(design.filter, chunk)
+    if passed.chunk.table.num_rows:
+        rows = _Encoder(design, passed.chunk, targets, learning, keyed).encode()
+    else:
+        nothing = Block(np.empty((1 + numeric_of(design, targets).width, 0)))
+        rows = Encoded(nothing, design.no_levels(), [], None, None, 0, {})
+    if passed.kept is not None:
+        rows.kept = passed.kept if rows.kept is None else passed.kept[rows.kept]
+    rows.filtered, rows.skipped = passed.filtered, rows.skipped + passed.undecided
+    rows.missing = Counter(rows.missing) + Counter(passed.missing)
+    return rows

@@ -6,23 +6,29 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
+from functools import lru_cache
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from streamblr.design import kinds, times
 from streamblr.design.columns import Column, Kind, Unfit, find_column, matches
-from streamblr.design.expressions import WALL, Factor
-from streamblr.design.filters import Filter
+from streamblr.design.comparisons import TEXT, WALL, Texts, WithNumbersOfTexts
+from streamblr.design.conditions import FALSE, TRUE, UNDECIDED, Test
+from streamblr.design.expressions import Factor
+from streamblr.design.filters import Describe, Filter, filter_columns
+from streamblr.design.formula import FactorText
 from streamblr.design.labels import label
 from streamblr.design.missing import MissingValues
+from streamblr.design.near_misses import if_meant_as_value
 from streamblr.design.settings import Settings, stated_missing
 from streamblr.design.terms import Design, Level
 from streamblr.design.values import PLAIN_NUMBERS, PLAIN_TIMES, is_missing_level
 from streamblr.errors import DataError
 from streamblr.linalg.arrays import LARGEST, UNUSABLE
 
+T = TypeVar("T")
 Row = Mapping[str, Any]
 _SOURCE = "The row"
 _PARSERS: dict[Kind, Callable[[str], float | datetime]] = {
@@ -48,25 +54,52 @@ def _value(row: Row, name: str) -> Any:
     return row[keys[find_column(name, keys, _SOURCE)]]
 
 
+def has_column(row: Row, name: str) -> bool:
+    return name in row or bool(matches(name, [key for key in row if isinstance(key, str)]))
+
+
+def _describer(rows: Sequence[Row], missing: MissingValues) -> Describe:
+    def column(name: str) -> Column | None:
+        if (first := next((row for row in rows if has_column(row, name)), None)) is None:
+            return None
+        keys = [key for key in first if isinstance(key, str)]
+        key = name if name in first else keys[find_column(name, keys, _SOURCE)]
+        return kinds.column_of_values([row.get(key) for row in rows], missing)
+
+    return lambda names: {name: column(name) for name in names}
+
+
+def _not_filtered(settings: Settings, rows: list[Row]) -> list[Row]:
+    """Before there is a design, the filter's columns have the kinds that these rows imply."""
+    if (condition := settings.condition) is None:
+        return rows
+    columns = filter_columns(condition, {}, _describer(rows, stated_missing(settings.missing_values)))
+    where = Filter(condition, columns, settings.missing_values)
+
+    def may_pass(row: Row) -> bool:
+        try:
+            return passes(where, row)
+        except DataError:
+            return True
+
+    return list(filter(may_pass, rows))
+
+
 def design_for(settings: Settings, rows: Row | Sequence[Row]) -> Design:
     """The design that the first rows imply. It may lack the columns that only learning needs."""
     # A row that is no dict, or lacks a column, is left for `parse_all` to refuse by its number.
     usable = [row for row in (rows if isinstance(rows, list | tuple) else [rows]) if isinstance(row, Mapping)]
+    usable = _not_filtered(settings, usable) or usable
     keys = [key for key in usable[0] if isinstance(key, str)] if usable else []
-    missing = stated_missing(settings.missing_values)
+    return Design.resolve(settings, keys, _describer(usable, stated_missing(settings.missing_values)))
 
-    def column(name: str) -> Column | None:
-        is_exact = bool(usable) and name in usable[0]
-        if not is_exact and not matches(name, keys):
-            return None
-        key = name if is_exact else keys[find_column(name, keys, _SOURCE)]
-        return kinds.column_of_values([row.get(key) for row in usable], missing)
 
-    return Design.resolve(settings, keys, lambda names: {name: column(name) for name in names})
+class _Missing(DataError):
+    """A value is missing, and not merely wrong."""
 
 
 def _is_missing(name: str) -> DataError:
-    return DataError(f"{name!r} is missing. Give it a value or leave the row out.")
+    return _Missing(f"{name!r} is missing. Give it a value or leave the row out.")
 
 
 def _typed(name: str, value: Any, kind: Kind, missing: MissingValues) -> Any:
@@ -155,7 +188,7 @@ def _parse(design: Design, row: Row, learning: bool, weight: Any) -> Event:
     missing = stated_missing(settings.missing_values)
     missing_levels = None if settings.missing_values is None else missing
     numbers: dict[Any, Any] = {}
-    for name, column in (design.columns if learning else design.inputs).items():
+    for name, column in (design.modelled if learning else design.inputs).items():
         if column.width:
             value = _value(row, name)
             if kinds.column_of_value(value) != column:
@@ -168,6 +201,8 @@ def _parse(design: Design, row: Row, learning: bool, weight: Any) -> Event:
             numbers[name] = _number(name, value, column.kind)
             if name in design.clocks:
                 numbers[name, WALL] = _wall_clock(name, value, numbers[name], column.zone)
+        elif name in design.compared_texts:
+            numbers[name, TEXT] = Texts(name, 0, [_label(name, _value(row, name), missing_levels)])
 
     def level(factor: Factor) -> str:
         if factor.column is None:
@@ -193,24 +228,85 @@ def _parse(design: Design, row: Row, learning: bool, weight: Any) -> Event:
     return Event(key, dense, levels, targets, weight, numbers.get(settings.time, math.nan))
 
 
-def parse_all(design: Design, rows: list[Row], *, learning: bool, weight: Any = None) -> list[Event]:
-    """Everything that can be wrong with a row is raised here, before any state changes."""
-    parsed: list[Event] = []
+def _each(function: Callable[[Row], T], rows: list[Row]) -> list[T]:
+    done: list[T] = []
     try:
         for row in rows:
-            parsed.append(_parse(design, _mapping(row), learning, weight))
+            done.append(function(_mapping(row)))
     except DataError as error:
-        raise DataError(f"rows[{len(parsed)}]: {error}" if len(rows) > 1 else str(error)) from None
-    return parsed
+        raise DataError(f"rows[{len(done)}]: {error}" if len(rows) > 1 else str(error)) from None
+    return done
 
 
-def passes(where: Filter, row: Row) -> bool:
-    return True
+def parse_all(design: Design, rows: list[Row], *, learning: bool, weight: Any = None) -> list[Event]:
+    """Everything that can be wrong with a row is raised here, before any state changes."""
+    return _each(lambda row: _parse(design, row, learning, weight), rows)
 
 
 def to_learn(design: Design, rows: list[Row], weight: Any = None) -> tuple[list[Event], int]:
-    """The events to learn from, and how many rows the model's filter leaves out."""
-    return parse_all(design, rows, learning=True, weight=weight), 0
+    """The events to learn from, and how many rows the model's filter leaves out. Those are not looked at further."""
+    if (where := design.filter) is None:
+        return parse_all(design, rows, learning=True, weight=weight), 0
+    each = _each(lambda row: _parse(design, row, True, weight) if passes(where, row) else None, rows)
+    kept = [event for event in each if event is not None]
+    return kept, len(rows) - len(kept)
+
+
+def _read_for_test(
+    name: str, value: Any, column: Column, missing_values: tuple[str, ...] | None, on_wall: bool, into: dict[Any, Any]
+) -> None:
+    missing = stated_missing(missing_values)
+    if kinds.is_null(value):
+        raise _is_missing(name)
+    if column.kind is Kind.CATEGORY:
+        into[name, TEXT] = Texts(name, 0, [_label(name, value, None if missing_values is None else missing)])
+        return
+    if kinds.is_null(value := _typed(name, value, column.kind, missing)):
+        raise _is_missing(name)
+    # An infinity can be compared, and a float32 is compared at its own precision.
+    is_float = column.kind is Kind.NUMBER and isinstance(value, float | np.float32)
+    into[name] = value if is_float else _number(name, value, column.kind)
+    if on_wall:
+        into[name, WALL] = _wall_clock(name, value, into[name], column.zone)
+
+
+def truth_of(test: Test, row: Row, columns: Mapping[str, Column], missing_values: tuple[str, ...] | None) -> int:
+    """A key that the row lacks is a missing value. Raises DataError for a value that cannot be read."""
+    values = WithNumbersOfTexts()
+    for name in test.inputs:
+        value = _value(row, name) if has_column(row, name) else None
+        try:
+            _read_for_test(name, value, columns[name], missing_values, name in test.wall_clocks, values)
+        except _Missing:
+            return test.if_missing
+    return TRUE if test.holds(values) else FALSE
+
+
+def passes(where: Filter, row: Row) -> bool:
+    """Raises DataError if a value that is missing or cannot be read leaves that open."""
+    doubts: list[Test | DataError] = []
+
+    def truth_of_test(test: Test) -> int:
+        try:
+            truth = truth_of(test, row, where.columns, where.missing_values)
+        except DataError as error:
+            doubts.append(error)
+            return UNDECIDED
+        if truth == UNDECIDED:
+            doubts.append(test)
+        return truth
+
+    if (truth := where.condition.truth(truth_of_test)) != UNDECIDED:
+        return bool(truth == TRUE)
+    raise doubts[0] if isinstance(doubts[0], DataError) else _undecided(doubts[0], row)
+
+
+def _undecided(test: Test, row: Row) -> DataError:
+    for word in test.expression.words:
+        if not has_column(row, word):
+            return DataError(f"The row has no column {word!r}, which `where=` needs. {if_meant_as_value(word)}")
+    names = " or ".join(map(repr, test.inputs))
+    return DataError(f"{names} is missing, so `where=` cannot decide. Give it a value or leave the row out.")
 
 
 def require_few_new(count: int, most: int | None) -> None:
@@ -230,11 +326,16 @@ def require_no_measurement(design: Design, term: int, new: Level, known: Iterabl
             raise DataError(f"{factor.name!r} {kinds.not_a_level(text)}")
 
 
+@lru_cache(maxsize=16)
+def _inputs_of(targets: tuple[FactorText, ...]) -> list[str]:
+    return list(dict.fromkeys(name for target in targets for name in Factor(*target).inputs))
+
+
 def completed(settings: Settings, row: Row, y: Any, weight: Any) -> Row:
     """The row with a target and a weight that were given beside it."""
     extra = {} if weight is None or settings.weight is None else {settings.weight: weight}
     if y is not None:
-        names = list(dict.fromkeys(name for target in settings.targets for name in Factor(*target).inputs))
+        names = _inputs_of(settings.targets)
         given = list(y) if isinstance(y, list | tuple) or np.ndim(y) else [y]
         if len(given) != len(names):
             raise DataError(f"y must hold a value for each of {', '.join(map(repr, names))}.")

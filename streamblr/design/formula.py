@@ -8,6 +8,7 @@ from keyword import iskeyword
 from typing import NamedTuple
 
 from streamblr.design.expressions import Factor
+from streamblr.design.near_misses import QUOTED, right_spelling
 from streamblr.errors import UsageError
 
 # A factor's text and whether that is a plain column name.
@@ -25,11 +26,10 @@ _MOST_CORRELATED = 20
 _EXAMPLE = "A formula looks like 'log(price) ~ area + city + city:area'."
 _INTERCEPT: TermText = ()
 
-_QUOTED = r"""`[^`]*`|'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
 _TOKEN = re.compile(
     r"\s*(?:(?P<code>[\w.]+\(|\{)|(?P<word>`[^`]+`|[\d.]+[eE][-+]\d+|[\w.]+)|\*\*|\|\||%in%|//|[<>=!]=|\S)"
 )
-_BRACKET = re.compile(rf"{_QUOTED}|(?P<opens>[({{])|(?P<closes>[)}}])")
+_BRACKET = re.compile(rf"{QUOTED}|(?P<opens>[({{])|(?P<closes>[)}}])")
 _NUMBER = re.compile(r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
@@ -47,8 +47,8 @@ class _Token(NamedTuple):
     factor: FactorText | None = None
 
 
-def _unparsable(reason: str) -> UsageError:
-    return UsageError(f"The formula does not parse: {reason}. {_EXAMPLE}")
+def _unparsable(reason: str, advice: str = "") -> UsageError:
+    return UsageError(f"The formula does not parse: {reason}.{advice} {_EXAMPLE}")
 
 
 def _out_of_place(text: str, at_the_end: str = "a term is missing at its end") -> UsageError:
@@ -76,9 +76,9 @@ def _arithmetic(code: str) -> FactorText:
         return f" {prefix}{len(names) - 1} "
 
     try:
-        standard = ast.unparse(ast.parse(re.sub(rf"{_QUOTED}|\^", for_python, code).strip(), mode="eval"))
+        standard = ast.unparse(ast.parse(re.sub(rf"{QUOTED}|\^", for_python, code).strip(), mode="eval"))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        raise _unparsable(f"{code!r:.80} is not valid arithmetic") from None
+        raise _unparsable(f"{code!r:.80} is not a valid expression", right_spelling(code)) from None
     return Factor(re.sub(rf"{prefix}(\d+)", lambda match: names[int(match[1])], standard), False).source
 
 

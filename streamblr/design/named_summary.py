@@ -137,7 +137,9 @@ class NamedSummary:
     @classmethod
     def _of_chunk(cls, design: Design, chunk: Chunk) -> NamedSummary:
         rows = encode(design, chunk, learning=True)
-        skipped = Skipped(rows.skipped, Counter(rows.missing)) if rows.skipped else _NONE_SKIPPED
+        skipped = _NONE_SKIPPED
+        if rows.skipped or rows.filtered:
+            skipped = Skipped(rows.skipped, Counter(rows.missing), rows.filtered)
         if not rows.keys:
             return cls.empty(design, skipped)
         if rows.keyed is not None:

@@ -32,6 +32,8 @@ class Chunk(NamedTuple):
     locate: Callable[[int], str]
     written: Mapping[str, pa.ChunkedArray] = {}  # the text of any times that came with offsets
     missing_values: tuple[str, ...] | None = None  # where a run overrides the model's
+    ruled_out: int = 0  # in a chunk without rows, those that a filter did not need to read
+    is_filtered: bool = False  # whether a filter has been applied, in place of the model's
 
     def part(self, start: int, rows: int) -> Chunk:
         return self._replace(
@@ -58,6 +60,51 @@ def _to_wall_clock(instants: Array, nulls: Mask | None, zone: str | None, own: s
         instants[present] = times.wall_clocks(instants[present], zone, own)
 
 
+def _fill(
+    column: pa.ChunkedArray,
+    written: pa.ChunkedArray | None,
+    wanted: Column,
+    missing: MissingValues,
+    out: Array,
+    wall: Array | None,
+) -> Mask | None:
+    nulls, start = None, 0
+    if values.stored_type(column.type) in STRINGS and not wanted.width:
+        column = pa.chunked_array([values.from_text(values.as_strings(column), wanted.kind, missing)])
+        if column.type == times.WITH_OFFSETS:
+            column, written = column.flatten()
+    for array in column.chunks:
+        stop = start + len(array)
+        if (absent := values.fill(array, wanted, out[:, start:stop])) is not None:
+            nulls = np.zeros(len(column), bool) if nulls is None else nulls
+            nulls[start:stop] = absent
+        start = stop
+    if wall is not None:
+        wall[:] = out[0]
+        # A date is the same on every clock.
+        if pa.types.is_timestamp(kind := values.stored_type(column.type)):
+            _to_wall_clock(wall, nulls, wanted.zone, kind.tz if written is None else buffers.whole(written))
+    return nulls
+
+
+def read_column(
+    chunk: Chunk,
+    name: str,
+    column: pa.ChunkedArray,
+    wanted: Column,
+    missing: MissingValues,
+    out: Array,
+    wall: Array | None,
+) -> Mask | None:
+    """Write a column's values into `out`, and its local times into any `wall`. Returns its null rows, if any."""
+    try:
+        return _fill(column, chunk.written.get(name), wanted, missing, out, wall)
+    except Unfit as error:
+        raise error.of(name, chunk.source) from None
+    except BadCell as cell:
+        raise DataError(f"{chunk.source}, {chunk.locate(cell.row)}, column {name!r}: {cell}") from None
+
+
 class Numeric:
     """Row 0 is for the ones. Then comes a row for each dense feature and target, then any other input.
 
@@ -65,7 +112,7 @@ class Numeric:
     """
 
     def __init__(self, design: Design, targets: bool) -> None:
-        self.columns = design.columns if targets else design.inputs
+        self.columns = design.modelled if targets else design.inputs
         outputs = [(term.column, term.numeric, term.width or 1) for term in design.dense]
         outputs += [(target.column, (target,), 1) for target in design.targets if targets]
         self.slots: dict[str, slice] = {}
@@ -98,29 +145,6 @@ class Numeric:
         except (pa.ArrowTypeError, pa.ArrowNotImplementedError):
             return None
 
-    def _fill(
-        self, name: str, column: pa.ChunkedArray, written: pa.ChunkedArray | None, missing: MissingValues, buffer: Array
-    ) -> Mask | None:
-        """Write one column into its rows of the buffer. Returns which of its values are null, if any are."""
-        wanted, out, nulls, start = self.columns[name], buffer[self.slots[name]], None, 0
-        if values.stored_type(column.type) in STRINGS and not wanted.width:
-            column = pa.chunked_array([values.from_text(values.as_strings(column), wanted.kind, missing)])
-            if column.type == times.WITH_OFFSETS:
-                column, written = column.flatten()
-        for array in column.chunks:
-            stop = start + len(array)
-            if (absent := values.fill(array, wanted, out[:, start:stop])) is not None:
-                nulls = np.zeros(len(column), bool) if nulls is None else nulls
-                nulls[start:stop] = absent
-            start = stop
-        if name in self.walls:
-            buffer[self.walls[name]] = out[0]
-            # A date is the same on every clock.
-            if pa.types.is_timestamp(kind := values.stored_type(column.type)):
-                own = kind.tz if written is None else buffers.whole(written)
-                _to_wall_clock(buffer[self.walls[name]], nulls, wanted.zone, own)
-        return nulls
-
     def read(self, chunk: Chunk, missing: MissingValues) -> tuple[Array, dict[str, Mask]]:
         """The buffer, with zeros in the computed rows, and the null rows of each column that has any.
 
@@ -134,13 +158,9 @@ class Numeric:
             buffer = scratch("block", self.height, rows)
             buffer[list(self.computed)] = 0.0
             for name, column in zip(self.slots, table.columns, strict=True):
-                try:
-                    if (absent := self._fill(name, column, chunk.written.get(name), missing, buffer)) is not None:
-                        nulls[name] = absent
-                except Unfit as error:
-                    raise error.of(name, chunk.source) from None
-                except BadCell as cell:
-                    raise DataError(f"{chunk.source}, {chunk.locate(cell.row)}, column {name!r}: {cell}") from None
+                out, wall = buffer[self.slots[name]], buffer[self.walls[name]] if name in self.walls else None
+                if (absent := read_column(chunk, name, column, self.columns[name], missing, out, wall)) is not None:
+                    nulls[name] = absent
         if missing.numbers:
             for (name, slot), kind in zip(self.slots.items(), table.schema.types, strict=True):
                 if self.columns[name].kind is Kind.NUMBER:

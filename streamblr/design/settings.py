@@ -10,6 +10,7 @@ from numbers import Real
 from typing import Any
 
 from streamblr.design.columns import folded
+from streamblr.design.conditions import Condition, condition_of, same_meaning
 from streamblr.design.expressions import Factor
 from streamblr.design.formula import Bar, FactorText, TermText, parse
 from streamblr.design.missing import MissingValues
@@ -161,6 +162,8 @@ class Settings:
     def __post_init__(self) -> None:
         if self.forgetting.timed != (self.time is not None):
             raise UsageError("`time=` and a `half_life=` that is a duration, such as 7d, go together.")
+        if self.where is not None:
+            condition_of(self.where)
         for limit in _LIMITS:
             if not isinstance(value := getattr(self, limit), int) or value < 1:
                 raise UsageError(f"{flag(limit)} must be a positive integer, not {value!r}.")
@@ -178,6 +181,10 @@ class Settings:
         """The plain terms and then one for each effect in a bar, each with its bar's number."""
         in_bars = [(key + effect, number) for number, (key, effects) in enumerate(self.bars) for effect in effects]
         return [*((term, None) for term in self.terms or ()), *in_bars]
+
+    @property
+    def condition(self) -> Condition | None:
+        return None if self.where is None else condition_of(self.where)
 
     @property
     def target_names(self) -> list[str]:
@@ -220,6 +227,8 @@ class Settings:
                 same = getattr(Prior(**prior), option) == stored[option]
             elif option == "formula" and self.formula is not None:
                 same = value == self.formula or self._means(value, given.get("intercept", True))
+            elif option == "where":
+                same = same_meaning(value, self.where)
             elif option == "half_life":
                 same = Forgetting.parse(value) == self.forgetting
             elif option == "categorical":
@@ -240,6 +249,11 @@ class Settings:
 
     def require_same_model(self, other: Settings) -> None:
         """For merging. The order of the terms and the limits may differ."""
+        if not same_meaning(self.where, other.where):
+            filters = " against ".join(
+                "none" if text is None else f"{text!r:.300}" for text in (self.where, other.where)
+            )
+            raise UsageError(f"Cannot merge models that differ in `where=`: {filters}. Fit them alike.")
         for name in ("targets", "terms", "bars", "weight", "by", "time", "intercept", "forgetting", "prior"):
             mine, theirs = getattr(self, name), getattr(other, name)
             if name == "terms":

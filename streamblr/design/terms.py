@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 
 import numpy as np
 
 from streamblr.design.columns import Column, Kind, matches
 from streamblr.design.expressions import Factor
-from streamblr.design.filters import Filter
+from streamblr.design.filters import Describe as Describe
+from streamblr.design.filters import Filter, compared_column, filter_columns, kind_by_text, require_words
 from streamblr.design.labels import by_value, name_identity
 from streamblr.design.settings import Settings
 from streamblr.design.times import takes_naive_times
@@ -24,7 +25,6 @@ from streamblr.runtime.lazy import cached_property
 Level = tuple[str, ...]
 # For each categorical term, its levels in order.
 Levels = list[list[Level]]
-Describe = Callable[[list[str]], dict[str, Column | None]]
 
 
 # A category with more levels than this takes the keyed form.
@@ -86,7 +86,7 @@ def _columns(settings: Settings, describe: Describe) -> dict[str, Column]:
     targets = [Factor(*target) for target in settings.targets]
     factors = [Factor(*factor) for term, _ in settings.all_terms for factor in term]
     computed = [factor for factor in factors if factor.column is None] + targets
-    numeric = {name for factor in computed for name in factor.inputs} | {settings.weight, settings.time}
+    numeric = {name for factor in computed for name in factor.numbers} | {settings.weight, settings.time}
     clocks = {name for factor in computed for name in factor.clocks}
     names = [name for factor in factors + targets for name in factor.inputs]
     names = list(dict.fromkeys(names + [name for name in (settings.weight, settings.by, settings.time) if name]))
@@ -96,32 +96,48 @@ def _columns(settings: Settings, describe: Describe) -> dict[str, Column]:
             raise UsageError(f"`categorical=` names {name!r}, which is not among the features.")
         forced.add(names[found[0]])
     plain = {factor.column for factor in factors if not factor.categorical} - forced
-    described = describe([name for name in names if name in numeric or name in plain])
+    categories = {factor.column for factor in factors if factor.categorical} | forced | {settings.by}
+    compared = {name for factor in computed for name in factor.inputs} - numeric - plain - categories
+    condition = settings.condition
+    expressions = [*computed, *(test.expression for test in condition.tests)] if condition else [*computed]
+    require_words(computed, describe)
+    described = describe([name for name in names if name in numeric or name in plain or name in compared])
     columns = {}
     for name in names:
         column = described.get(name, Column(Kind.CATEGORY))
         if name in clocks and not (column and column.kind is Kind.TIME):
             column = Column(Kind.TIME)
+        elif name in compared:
+            column = compared_column(name, column, expressions)
+        elif column is None and name not in numeric and (kind := kind_by_text(name, expressions)):
+            column = Column(kind)
         elif column is None and name not in numeric and settings.prior.names_level_of(name):
             column = Column(Kind.CATEGORY)
         elif column is None or (name in numeric and column.kind is Kind.CATEGORY):
-            column = Column(Kind.TIME if name == settings.time else Kind.NUMBER)
-        if column.width and (name in numeric or any(len(t) > 1 and (name, True) in t for t, _ in settings.all_terms)):
+            is_time = name == settings.time or kind_by_text(name, expressions) is Kind.TIME
+            column = Column(Kind.TIME if is_time else Kind.NUMBER)
+        is_input = name in numeric or any(name in factor.inputs for factor in computed)
+        if column.width and (is_input or any(len(t) > 1 and (name, True) in t for t, _ in settings.all_terms)):
             raise DataError(f"Column {name!r} holds vectors, which can only be plain features.")
         columns[name] = column
-    return columns
+    return columns | filter_columns(condition, columns, describe) if condition else columns
 
 
 class Design:
     def __init__(self, settings: Settings, columns: dict[str, Column]) -> None:
         self.settings, self.columns = settings, columns
-        self.filter: Filter | None = None
+        condition = settings.condition
+        self.filter = None if condition is None else Filter(condition, columns, settings.missing_values)
         self.targets = [Factor(*target) for target in settings.targets]
         self.terms = [self._term(tuple(Factor(*factor) for factor in term), bar) for term, bar in settings.all_terms]
         self.dense = [term for term in self.terms if not term.categorical]
         self.sparse = [term for term in self.terms if term.categorical]
         self.dense_width = sum(term.width or 1 for term in self.dense)
         self.require_room(self.no_levels(), "The model")
+        for factor in self._factors():
+            for comparison in factor.comparisons:
+                if reason := comparison.misfit(columns[comparison.column], times_are_numbers=True):
+                    raise factor.refusal(reason)
         if twice := {term.name for term in self.sparse if term.fixed} & {t.name for t in self.sparse if not t.fixed}:
             raise UsageError(f"The formula has {min(twice)!r} both pooled and in fixed(). Write it one way throughout.")
         for term in (term for term in self.sparse if term.bar is not None):
@@ -139,7 +155,8 @@ class Design:
     @classmethod
     def resolve(cls, settings: Settings, available: Sequence[str], describe: Describe) -> Design:
         """From the first data: their column names, and a way to ask for some columns' kinds."""
-        if settings.terms is None:
+        # Rows that the filter left out have no say in what every other column is.
+        if settings.terms is None or (settings.every_other and settings.where):
             settings = settings.with_every_other(available)
         return cls(settings, _columns(settings, describe))
 
@@ -160,6 +177,22 @@ class Design:
             )
         width = self.columns[factors[0].column].width if factors[0].column else 0
         return Term(factors, numeric, categorical, width, bar)
+
+    def _factors(self) -> list[Factor]:
+        return [factor for term in self.terms for factor in term.factors] + self.targets
+
+    @cached_property
+    def modelled(self) -> dict[str, Column]:
+        """The columns without those that only the filter needs."""
+        used = {name for factor in self._factors() for name in factor.inputs}
+        used.update(filter(None, (self.settings.weight, self.settings.by, self.settings.time)))
+        return {name: column for name, column in self.columns.items() if name in used}
+
+    @cached_property
+    def compared_texts(self) -> list[str]:
+        """The categories that a computed term or target compares."""
+        names = dict.fromkeys(one.column for factor in self._factors() for one in factor.comparisons)
+        return [name for name in names if self.columns[name].kind is Kind.CATEGORY]
 
     @cached_property
     def inputs(self) -> dict[str, Column]:
@@ -183,8 +216,8 @@ class Design:
 
     @cached_property
     def clocks(self) -> set[str]:
-        factors = [factor for term in self.terms for factor in term.factors] + self.targets
-        return {name for factor in factors for name in factor.clocks}
+        names = {name for factor in self._factors() for name in factor.wall_clocks}
+        return {name for name in names if self.columns[name].kind is Kind.TIME}
 
     @cached_property
     def zoned(self) -> set[str]:

@@ -11,7 +11,7 @@ from streamblr.groups.store import GroupStore
 
 
 def require_same_columns(mine: Design, theirs: Design) -> None:
-    for name, column in mine.columns.items():
+    for name, column in mine.modelled.items():
         other = theirs.columns[name]
         if name in mine.clocks and column.zone != other.zone:
             raise UsageError(f"Cannot merge models that tell the hours of {name!r} in different time zones.")

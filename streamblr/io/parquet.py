@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import groupby
 from typing import Any
 
 import pyarrow as pa
@@ -15,6 +16,8 @@ import pyarrow.parquet as pq
 from streamblr.design import buffers
 from streamblr.design.columns import Column, Kind
 from streamblr.io.files import File
+from streamblr.io.row_groups import RowGroupFilter
+from streamblr.io.skipping import highest_in_folders
 from streamblr.io.table import Cursor, Locate, Selection, TypedTable, Unit, Wanted, held, rows_from
 from streamblr.io.unreadable import NotData
 
@@ -44,6 +47,11 @@ def _open(file: File, metadata: Any = None, dictionaries: list[str] | None = Non
 @lru_cache(maxsize=4)
 def _footer(file: File) -> Any:
     return _open(file).metadata
+
+
+def _batch_rows(count: int, about: int) -> int:
+    """The size that splits `count` rows evenly into batches of `about` so many."""
+    return max(-(-count // max(math.ceil(count / about - 0.05), 1)), 1)
 
 
 @dataclass(frozen=True)
@@ -86,6 +94,17 @@ class _RowGroups:
             raise OSError("its pages hold fewer rows than its footer promises")
 
 
+@dataclass(frozen=True)
+class _InTurn:
+    """The runs of a unit's row groups that lie between those that a filter rules out."""
+
+    runs: list[_RowGroups]
+
+    def __call__(self, file: File | None) -> Iterator[tuple[pa.Table, Locate]]:
+        for run in self.runs:
+            yield from run(file)
+
+
 class Parquet(TypedTable):
     def __init__(self, file: File, name: str | None = None) -> None:
         self._reader = reader = _open(file)
@@ -121,6 +140,33 @@ class Parquet(TypedTable):
         column = self._footer.row_group(group).column(0)
         return int(min(column.dictionary_page_offset or column.data_page_offset, column.data_page_offset))
 
+    def _ruling_out(self, selection: Selection, leaves: Mapping[str, list[int]]) -> Callable[[Any], bool] | None:
+        if (where := selection.where) is None:
+            return None
+        stored = {
+            name: (leaves[own][0], self.schema.field(own).type)
+            for name, own in selection.stored.items()
+            if name in where.columns and not pa.types.is_nested(self.schema.field(own).type)
+        }
+        folders, missing_values = tuple(self._partition.items()), selection.missing_values
+        elsewhere = {
+            test: highest_in_folders(test, folders, missing_values, self.date_format) for test in where.condition.tests
+        }
+        return RowGroupFilter(where, stored, elsewhere, missing_values).rules_out
+
+    def _narrowed(self, unit: Unit, read: _RowGroups, rules_out: Callable[[Any], bool], rows: int) -> Unit:
+        """The unit keeps its place in the file, so that a run resumes and hashes as it would without a filter."""
+        runs, first_row, kept = [], read.first_row, 0
+        for is_ruled_out, run in groupby(read.groups, lambda i: rules_out(self._footer.row_group(i))):
+            groups = list(run)
+            count = sum(self._footer.row_group(i).num_rows for i in groups)
+            if not is_ruled_out:
+                own = range(groups[0], groups[-1] + 1)
+                runs.append(replace(read, groups=own, first_row=first_row, batch_rows=_batch_rows(count, rows)))
+                kept += count
+            first_row += count
+        return replace(unit, read=_InTurn(runs), rows=kept, ruled_out=unit.rows - kept)
+
     def _units(self, selection: Selection, wanted: Wanted, rows: int, cursor: Cursor) -> Iterator[Unit]:
         footer, leaves = self._footer, defaultdict(list)
         for leaf, path in enumerate(self._reader.column_paths):
@@ -130,20 +176,24 @@ class Parquet(TypedTable):
         dictionaries = [name for name in levels if self.schema.field(name).type in _TEXTS]
         first, first_row, done = cursor or (0, 0, 0)
         count = size = 0
+        rules_out = self._ruling_out(selection, leaves)
         # A file in memory is read by one thread, and opening it again would cost as much as decoding it.
         reader = self._reader if self._file.held and not dictionaries else None
         for end in range(first + 1, footer.num_row_groups + 1):
             group = footer.row_group(end - 1)
             count, size = count + group.num_rows, size + group.total_byte_size
             if (count >= rows and (count >= _UNIT_ROWS or size >= _UNIT_BYTES)) or end == footer.num_row_groups:
-                batch_rows = max(-(-count // max(math.ceil(count / rows - 0.05), 1)), 1)
+                batch_rows = _batch_rows(count, rows)
                 read = _RowGroups(
                     self._file, footer, range(first, end), first_row, batch_rows, columns, dictionaries, reader
                 )
                 unit = Unit(
                     selection, read, (end, first_row + count, 0), (self._start(first), self._start(end)), rows=count
                 )
-                yield from _by_chunk(unit, first, first_row, done) if group.num_rows > _GIANT_ROWS else [unit]
+                if rules_out is not None:
+                    unit = self._narrowed(unit, read, rules_out, rows)
+                is_giant = group.num_rows > _GIANT_ROWS and unit.rows > 0
+                yield from _by_chunk(unit, first, first_row, done) if is_giant else [unit]
                 first, first_row, count, size, done = end, first_row + count, 0, 0, 0
 
 
@@ -153,5 +203,6 @@ def _by_chunk(unit: Unit, first: int, first_row: int, done: int) -> Iterator[Uni
     for table, locate in unit.read(None):
         rows += table.num_rows
         if rows > done:
-            cursor = unit.cursor if rows == unit.rows else (first, first_row, rows)
-            yield Unit(unit.selection, held(table, locate), cursor, (0, start + (stop - start) * rows // unit.rows))
+            cursor, ruled_out = (unit.cursor, unit.ruled_out) if rows == unit.rows else ((first, first_row, rows), 0)
+            span = 0, start + (stop - start) * rows // unit.rows
+            yield Unit(unit.selection, held(table, locate), cursor, span, ruled_out=ruled_out)

@@ -57,6 +57,7 @@ class Selection:
     times: list[str]
     categoricals: list[str]  # those that pandas wrote as categories, which Parquet stores as plain numbers
     missing_values: tuple[str, ...] | None
+    where: Filter | None = None  # a format may leave out rows that fail it
 
     def chunk(self, table: pa.Table, locate: Locate) -> Chunk:
         names = list(self.stored)
@@ -84,8 +85,12 @@ class Unit:
     span: tuple[int, int] = (0, 0)  # its bytes in the file, as far as that is known
     tail: Tail = Tail.NONE  # for a last line with no line end: CUT, or COUNTED if it is whole
     rows: int = 0  # where that is known without reading them
+    ruled_out: int = 0  # further rows, which a filter does not need to read
 
     def chunks(self, file: File | None = None) -> Iterator[Chunk]:
+        if self.ruled_out:
+            nothing = pa.Table.from_batches([], pa.schema([]))
+            yield Chunk(nothing, self.selection.source, rows_from(0), ruled_out=self.ruled_out)
         with reading(self.selection.source):
             yield from filter(lambda chunk: chunk.table.num_rows, starmap(self.selection.chunk, self.read(file)))
 
@@ -177,7 +182,7 @@ class Table(ABC):
             ) from None
 
     def units(self, wanted: Wanted, rows: int, cursor: Cursor = (), where: Filter | None = None) -> Iterator[Unit]:
-        """From `cursor` on, in chunks of about `rows`."""
+        """From `cursor` on, in chunks of about `rows`. They may lack rows that fail `where`, and then count them."""
         own = {name: self._own(name) for name in wanted}
         stored = {name: key for name, key in own.items() if key not in self._partition}
         constants = {name: self._constant(key, wanted[name]) for name, key in own.items() if key in self._partition}
@@ -185,7 +190,7 @@ class Table(ABC):
         moments = [name for name, column in wanted.items() if column and column.kind is Kind.TIME]
         coded = self._categoricals(key for key, column in read.items() if column and column.kind is Kind.CATEGORY)
         categoricals = [name for name, key in stored.items() if key in coded]
-        selection = Selection(self.name, stored, constants, moments, categoricals, self.missing_values)
+        selection = Selection(self.name, stored, constants, moments, categoricals, self.missing_values, where)
         with reading(self.name):
             yield from self._units(selection, read, rows, cursor)
 

@@ -148,6 +148,6 @@ def write(
     effects, found = effects_of(snapshot, level), None
     # Opened first, so that a folder that cannot be written is found before a long pass.
     with open_output(output) as stream, matplotlib.style.context("default"):
-        if scan and (found := diagnose(Predictor(snapshot), scan)) is None:
+        if scan and (found := diagnose(Predictor(snapshot), scan.filtered(snapshot.design))) is None:
             raise DataError("The sources hold no rows. Leave them out for a report on the model alone.")
         stream.write(render("page.html", _page(effects, found, model.ledger)).encode())

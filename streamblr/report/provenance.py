@@ -37,6 +37,7 @@ def provenance(ledger: Ledger, snapshot: AnySnapshot) -> dict[str, object]:
     return {
         "rows": snapshot.rows,
         "skipped": snapshot.skipped.rows,
+        "filtered": None if snapshot.design.filter is None else snapshot.skipped.filtered,
         "n_files": len(entries),
         "rows_from_elsewhere": snapshot.rows - sum(entry.rows for entry in entries),
         "n_unended": sum(entry.tail in (Tail.CUT, Tail.WAITING) for entry in entries),

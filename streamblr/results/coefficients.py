@@ -112,6 +112,8 @@ class Coefficients:
             "rows": snapshot.rows,
             "skipped": snapshot.skipped.rows,
             "missing": dict(sorted(snapshot.skipped.by_column.items())),
+            "where": settings.where,
+            "filtered": snapshot.skipped.filtered,
             "prior": str(settings.prior),
         }
         if settings.by is None:

@@ -23,16 +23,20 @@ def _formula(design: Design) -> str:
 
 
 def _rows(snapshot: AnySnapshot) -> str:
-    if not (skipped := snapshot.skipped).rows:
-        return f"{snapshot.rows:,} used"
+    skipped, text = snapshot.skipped, f"{snapshot.rows:,} used"
+    if snapshot.design.filter is not None:
+        text += f", {skipped.filtered:,} filtered out"
+    if not skipped.rows:
+        return text
     counts = sorted(skipped.by_column.items(), key=lambda item: (-item[1], item[0]))
     causes = ", ".join(f"{name} {count:,}" for name, count in counts)
-    return f"{snapshot.rows:,} used, {skipped.rows:,} skipped (missing: {causes})"
+    return f"{text}, {skipped.rows:,} skipped (missing: {causes})"
 
 
 def _settings(design: Design) -> list[Fact]:
     settings = design.settings
-    found = [("Prior", str(settings.prior))]
+    found = [] if settings.where is None else [("Where", " ".join(settings.where.splitlines()).strip())]
+    found.append(("Prior", str(settings.prior)))
     if settings.weight:
         found.append(("Weights", settings.weight))
     if settings.forgetting:

@@ -8,6 +8,7 @@ import hashlib
 import json
 import logging
 import time
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,7 @@ from streamblr.checkpoint import Writer, missing
 from streamblr.checkpoint.journal import AcceptedRequest, Journal
 from streamblr.checkpoint.reader import journal_of, journal_path
 from streamblr.design.columns import find_column
+from streamblr.design.events import has_column, passes
 from streamblr.errors import CheckpointError, DataError
 from streamblr.ledger.entries import JournalPosition
 from streamblr.model import Model
@@ -45,14 +47,22 @@ def _hash(text: str) -> bytes:
 
 
 def _used(model: Model, rows: Rows) -> Rows:
-    """The rows without the columns that the model ignores, which have no business on the disk."""
+    """The rows without the columns that the model ignores, which have no business on the disk.
+
+    Of a row that fails the filter, that is all but the filter's own columns. The filter may not need all of those.
+    """
     if (design := model.design) is None:
         return rows
 
     def loosely(row: dict[str, Any], name: str) -> Any:
         return list(row.values())[find_column(name, list(row), "The row")]
 
-    return [{name: row[name] if name in row else loosely(row, name) for name in design.columns} for row in rows]
+    def needed(row: dict[str, Any]) -> Iterable[str]:
+        if (where := design.filter) is None:
+            return design.columns
+        return [name for name in (design if passes(where, row) else where).columns if has_column(row, name)]
+
+    return [{name: row[name] if name in row else loosely(row, name) for name in needed(row)} for row in rows]
 
 
 class Store:
