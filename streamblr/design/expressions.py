@@ -159,7 +159,7 @@ class Expression:
                 function, operands = None, []
         if function is None or function.nin != len(operands):
             known = ", ".join(sorted([*_FUNCTIONS, *_CALENDAR]))
-            raise self._refusal(f"expressions hold only columns, constants, arithmetic, comparisons, logic and {known}")
+            raise self._refusal(f"terms hold only columns, constants, arithmetic, comparisons, logic and {known}")
         parts = [self._build(operand, depth + 1) for operand in operands]
         if function is np.logical_not:
             return lambda values: function(parts[0](values)) * 1.0

@@ -160,7 +160,7 @@ def test_any_text_filters_or_is_refused(text):
         ("class == 1", "backticks"),
         ("aera > 1", "Did you mean 'area'?"),
         ("area > mean(area)", "pass over all the data"),
-        ("__import__('os').getpid()", "hold only columns"),
+        ("__import__('os').getpid()", "terms hold only"),
         ("not " * 200 + "area", "nests more than"),
         (" ", "takes a condition"),
     ],
