@@ -278,3 +278,13 @@ def test_the_extra_is_named_when_it_is_absent(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "deltalake", None)
     with pytest.raises(streamblr.UsageError, match=r"pip install '.\[delta\]'"):
         streamblr.fit(tmp_path, target="y")
+
+
+@pytest.mark.parametrize("where", ["year == 2024", "city == 'NA'", "not z > 3", "day >= '2024-01-02' or z == 1"])
+def test_a_filter_on_partitions_and_on_added_columns(tmp_path, where):
+    keys = {"city": ["NA", "EU", None] * 20, "day": [dt.date(2024, 1, day) for day in (1, 2, 2, 3)] * 15}
+    write_deltalake(tmp_path, pa.table(years().to_pydict() | keys), partition_by=["year", *keys])
+    later = pa.table(years(60, 1).to_pydict() | keys | {"z": np.arange(60) % 7})
+    write_deltalake(tmp_path, later, mode="append", schema_mode="merge")
+    options = {"target": "y", "features": FEATURES, "where": where}
+    assert_same(streamblr.fit(tmp_path, allow_missing=True, **options), fitted(rows_of(tmp_path), **options))
