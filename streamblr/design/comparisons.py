@@ -181,4 +181,4 @@ class Comparison:
 
 def _among(own: Any, numbers: set[float]) -> Any:
     """At the column's own precision, so that a float32 0.1 equals 0.1."""
-    return own in numbers if type(own) is float else np.isin(own, np.array(list(numbers), np.result_type(own)))
+    return own in numbers if isinstance(own, float) else np.isin(own, np.array(list(numbers), np.result_type(own)))

@@ -13,7 +13,7 @@ import numpy as np
 
 from streamblr.design.columns import Kind
 from streamblr.design.comparisons import ORDERS, TEXT, WALL, Comparison, Literal, Values
-from streamblr.design.near_misses import QUOTED, right_spelling
+from streamblr.design.near_misses import QUOTED_OR_OPEN, right_spelling
 from streamblr.errors import UsageError
 
 _Evaluate = Callable[[Values], Any]
@@ -65,7 +65,7 @@ def syntax_tree(text: str, refusal: Refusal) -> ast.expr:
         return "**" if match[0] == "^" else " " if match[0].isspace() else match[0]
 
     try:
-        return ast.parse(re.sub(rf"{QUOTED}|\^|\s", for_python, text).strip(), mode="eval").body
+        return ast.parse(re.sub(rf"{QUOTED_OR_OPEN}|\^|\s", for_python, text).strip(), mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         raise refusal("it is not a valid expression") from None
 

@@ -4,6 +4,8 @@ import re
 from keyword import kwlist
 
 QUOTED = r"""`[^`]*`|'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
+# A quote that is not closed takes the rest with it, so that a search does not start again at each later one.
+QUOTED_OR_OPEN = rf"""{QUOTED}|(?P<open>['"])(?s:.*)"""
 UNQUOTED_DATE = r"\b\d{4}-\d\d?-\d\d?\b"
 _KEYWORDS = "|".join(sorted(set(kwlist) - {"and", "or", "not", "in", "is", "True", "False", "None"}))
 _SPELLINGS = [
@@ -29,7 +31,7 @@ _SPELLINGS = [
 
 
 def outside_quotes(text: str) -> str:
-    return re.sub(QUOTED, "()", text)
+    return re.sub(QUOTED_OR_OPEN, lambda found: found["open"] or "()", text)
 
 
 def right_spelling(text: str) -> str:

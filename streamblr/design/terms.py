@@ -10,8 +10,7 @@ import numpy as np
 
 from streamblr.design.columns import Column, Kind, matches
 from streamblr.design.expressions import Factor
-from streamblr.design.filters import Describe as Describe
-from streamblr.design.filters import Filter, compared_column, filter_columns, kind_by_text, require_words
+from streamblr.design.filters import Describe, Filter, compared_column, filter_columns, kind_by_text, require_words
 from streamblr.design.labels import by_value, name_identity
 from streamblr.design.settings import Settings
 from streamblr.design.times import takes_naive_times

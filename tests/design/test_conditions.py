@@ -161,7 +161,8 @@ def test_any_text_filters_or_is_refused(text):
         ("aera > 1", "Did you mean 'area'?"),
         ("area > mean(area)", "pass over all the data"),
         ("__import__('os').getpid()", "terms hold only"),
-        ("not " * 200 + "area", "nests more than"),
+        pytest.param("not " * 200 + "area", "nests more than", id="deep"),
+        pytest.param('"\\' * 40_000, "not closed", id="many open quotes"),
         (" ", "takes a condition"),
     ],
 )
