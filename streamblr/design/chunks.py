@@ -22,6 +22,7 @@ from streamblr.design.keys import keys_of
 from streamblr.design.labels import by_value
 from streamblr.design.numeric import Chunk as Chunk
 from streamblr.design.numeric import blank_codes, numeric_of
+from streamblr.design.row_digest import NO_ROWS, RowDigest
 from streamblr.design.settings import stated_missing
 from streamblr.design.terms import MOST_DENSE_LEVELS, Design, Level, Levels, Term
 from streamblr.errors import DataError
@@ -45,6 +46,7 @@ class Encoded:
     # In the keyed form, each key's codes and labels. The block then has no indicators, and has the keys' slopes.
     keyed: list[tuple[Indices, Labels]] | None = None
     filtered: int = 0
+    digest: RowDigest = NO_ROWS  # where it was asked for
 
 
 class _Labelled(NamedTuple):
@@ -232,7 +234,12 @@ class _Encoder:
             block.values = np.vstack([features, *slopes, targets])
         return found
 
-    def encode(self) -> Encoded:
+    def _digest(self, buffer: Array, dropped: Indices | None) -> RowDigest:
+        kept = slice(None) if self.kept is None else self.kept
+        levels = {name: (found.codes[kept], found.labels) for name, found in self.labelled.items()}
+        return self.numeric.digester.digest(buffer, levels, dropped)
+
+    def encode(self, digest: bool) -> Encoded:
         design, settings = self.design, self.design.settings
         buffer, slots, width = self._read(), self.numeric.slots, self.numeric.width
         gone = reduce(np.logical_or, self.missing.values()) if self.missing else None
@@ -255,6 +262,7 @@ class _Encoder:
         if not len(block):
             return Encoded(block, design.no_levels(), [], None, self.kept, skipped, missing)
 
+        digested = self._digest(buffer, block.dropped) if digest else NO_ROWS
         self.numbers = _Inputs(buffer, slots)
         for name, row in self.numeric.walls.items():
             self.numbers[name, WALL] = buffer[row]
@@ -270,7 +278,8 @@ class _Encoder:
         found = [] if self.keyed else list(takewhile(bool, map(self._indicators, design.sparse)))
         sparse, levels = [one[0] for one in found if one], [one[1] for one in found if one]
         if len(found) < len(design.sparse) or (self.learning and design.needs_keys(list(map(len, levels)))):
-            return Encoded(block, design.no_levels(), [""], None, self.kept, skipped, missing, self._keys(block))
+            keyed = self._keys(block)
+            return Encoded(block, design.no_levels(), [""], None, self.kept, skipped, missing, keyed, digest=digested)
         block.sparse = sparse
         if levels:
             if self.learning:
@@ -279,23 +288,29 @@ class _Encoder:
         groups, keys = None, [""]
         if settings.by is not None:
             groups, keys = self._categories(Factor(settings.by))[:2]
-        return Encoded(block, levels, keys, groups, self.kept, skipped, missing)
+        return Encoded(block, levels, keys, groups, self.kept, skipped, missing, digest=digested)
 
 
 def encode(
-    design: Design, chunk: Chunk, *, targets: bool = True, learning: bool = False, keyed: bool = False
+    design: Design,
+    chunk: Chunk,
+    *,
+    targets: bool = True,
+    learning: bool = False,
+    keyed: bool = False,
+    digest: bool = False,
 ) -> Encoded:
     """Rows with a missing value are left out and counted. Without `targets`, only the features are read.
 
     With them, the rows that fail the model's filter are left out first, and nothing else in them is looked at.
     For `learning`, the limit on coefficients holds, the block may mark rows as dropped instead, and it is `keyed`
-    wherever it needs to be.
+    wherever it needs to be. With `digest`, the usable rows are digested too.
     """
     if design.filter is None or not targets or chunk.is_filtered:
-        return _Encoder(design, chunk, targets, learning, keyed).encode()
+        return _Encoder(design, chunk, targets, learning, keyed).encode(digest)
     passed = passing(design.filter, chunk)
     if passed.chunk.table.num_rows:
-        rows = _Encoder(design, passed.chunk, targets, learning, keyed).encode()
+        rows = _Encoder(design, passed.chunk, targets, learning, keyed).encode(digest)
     else:
         nothing = Block(np.empty((1 + numeric_of(design, targets).width, 0)))
         rows = Encoded(nothing, design.no_levels(), [], None, None, 0, {})

@@ -55,7 +55,7 @@ def _narrowed(column: pa.Array) -> pa.Array:
     return column
 
 
-def _bytes(column: pa.Array) -> tuple[Indices, Any]:
+def text_bytes(column: pa.Array) -> tuple[Indices, Any]:
     """Where each text starts, and all their bytes with a zero after them."""
     offsets = np.frombuffer(column.buffers()[1], np.int64, len(column) + 1, 8 * column.offset)
     data = np.frombuffer(column.buffers()[2] or b"", np.uint8)[offsets[0] : offsets[-1]]
@@ -80,7 +80,7 @@ def _each(column: pa.Array, places: Indices, rule: Callable[[Any], str | None]) 
 
 
 def _normalised(column: pa.Array) -> pa.Array:
-    offsets, data = _bytes(column)
+    offsets, data = text_bytes(column)
     lengths, first, last = np.diff(offsets), data[offsets[:-1]], data[offsets[1:] - 1]
     unusual = (first <= ord(" ")) | (last <= ord(" ")) | (lengths > LONGEST_LABEL)
     unusual |= ((first == ord("T")) & (lengths == len("True"))) | ((first == ord("F")) & (lengths == len("False")))
@@ -186,7 +186,7 @@ def _labels_of(coded: values.Coded) -> tuple[pa.Array, bool]:
 
 def _spell_values(column: pa.Array) -> Indices:
     """The places of the texts that may spell a number, a truth value or a time."""
-    offsets, data = _bytes(column)
+    offsets, data = text_bytes(column)
     maybe = np.flatnonzero(_STARTS_A_VALUE[data[offsets[:-1]]])
     if not len(maybe):
         return maybe
@@ -267,7 +267,7 @@ def joined(pieces: Sequence[str | pa.Array]) -> pa.Array:
 def to_state(column: pa.Array) -> dict[str, Any]:
     if column.type == INTEGER:
         return {"integers": integers(column)}
-    offsets, data = _bytes(column)
+    offsets, data = text_bytes(column)
     return {"offsets": offsets, "text": np.pad(data, (0, -len(data) % 8)).view("<i8")}
 
 

@@ -14,6 +14,7 @@ from streamblr.design.cells import BadCell
 from streamblr.design.columns import Column, Kind, Unfit
 from streamblr.design.kinds import STRINGS
 from streamblr.design.missing import MissingValues
+from streamblr.design.row_digest import Digester
 from streamblr.design.terms import Design
 from streamblr.errors import DataError
 from streamblr.linalg.arrays import Array, Mask, scratch
@@ -131,6 +132,7 @@ class Numeric:
         self.walls = {name: end + i for i, name in enumerate(name for name in self.slots if name in design.clocks)}
         self.height = end + len(self.walls)
         self.labelled = [name for name in self.columns if name not in self.slots]
+        self.digester = Digester(self.slots)
         self._names = list(self.slots)
         self._plain = not self.computed and all(self.columns[name] == Column(Kind.NUMBER) for name in self.slots)
 
