@@ -1,6 +1,6 @@
 """A digest of rows that their order, their split into files and their format do not change.
 
-A parser that is not correctly rounded, such as that of pandas, moves the last digits of a float, and its output must
+A parser that is not correctly rounded, such as that of pandas 2, moves the last digits of a float, and its output must
 still be recognised. So a row's hash takes in only the first four or five digits of each number, and a second sum, which
 is compared within a tolerance, holds the rest.
 
@@ -42,11 +42,12 @@ _STEP = 251
 # A row's weight in `fine` is (hash & mask) - centre: within an eighth of 2**14 in size, and of either sign, so that a
 # parser's bias cancels. It is even, so that the sign bit drops out and -0.0 is 0.0.
 _WEIGHT_MASK, _WEIGHT_CENTRE, _WEIGHT_SIZE = 0x8FFE, 0x4800, 1 << 14
-# How far a row's numbers may move in all, in units of their last place. pandas moves one near 0.0001 by up to 7,400.
+# How far a row's numbers may move in all, in units of their last place. pandas 2 moves 0.0001 by up to 7,400.
 _ULPS_A_ROW = 1 << 14
 _INTEGER = "^(0|-?[1-9][0-9]{0,37})$"
 _FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
-_TILE_CELLS, _TILE_ROWS = 1 << 17, 1 << 14
+# Tiles that fit in a core's cache are slower, since threads then queue for the GIL between calls.
+_TILE_CELLS, _TILE_ROWS = 1 << 20, 1 << 16
 _MOST_SINGLE_LABELS = 1 << 14
 
 
@@ -165,7 +166,7 @@ class Digester:
         """For each row of (columns, rows) numbers: its key, and the sum of its bit patterns."""
         rows = numbers.shape[1]
         height = max(1, min(len(numbers), _TILE_CELLS // rows))
-        memory = scratch("digest", height, rows).reshape(-1).view(np.float32)
+        memory = scratch("digest", 1, (height * rows + 1) // 2)[0].view(np.float32)
 
         def of_columns(top: int) -> tuple[NDArray[np.uint32], Hashes]:
             tile = numbers[top : top + height]
@@ -200,5 +201,5 @@ class Digester:
             hashed += int(np.add.reduce(hashes))
             hashes &= _WEIGHT_MASK
             hashes -= _WEIGHT_CENTRE
-            fine += int(hashes.dot(sums))
+            fine += int(np.einsum("r,r", hashes, sums))
         return RowDigest(rows - (0 if dropped is None else len(dropped)), hashed % MODULUS, fine % MODULUS)

@@ -14,7 +14,7 @@ from support import houses
 
 from streamblr.design import key_labels
 from streamblr.design.chunks import encode
-from streamblr.design.row_digest import RowDigest, level_hashes
+from streamblr.design.row_digest import Digester, RowDigest, level_hashes
 from streamblr.design.settings import Settings
 from streamblr.io.files import File
 from streamblr.io.opening import first_design, open_table
@@ -84,8 +84,11 @@ def test_a_long_and_wide_chunk_follows_the_definition():
     values = np.random.default_rng(0).normal(size=(300, 20))
     frame = pd.DataFrame(values, columns=["price", *(f"x{i}" for i in range(19))])
     rows, hashed, fine = by_the_definition(frame.to_dict("records"))
-    long = pd.concat([frame, frame[:7].assign(x3=np.nan)] * 60, ignore_index=True)
-    assert digest(long) == (60 * rows, 60 * hashed % 2**64, 60 * fine % 2**64)
+    long = pd.concat([frame, frame[:7].assign(x3=np.nan)] * 220, ignore_index=True)
+    expected = 220 * rows, 220 * hashed % 2**64, 220 * fine % 2**64
+    assert digest(long) == expected
+    digester = Digester({name: slice(i, i + 1) for i, name in enumerate(frame)})
+    assert digester.digest(long.to_numpy().T.copy(), {}, np.flatnonzero(long.x3.isna())) == expected
 
 
 @seeded
@@ -172,3 +175,8 @@ def test_a_small_edit_is_noticed(edit):
 def test_numbers_beyond_float32_are_told_apart():
     assert not digest({"price": [1e60], "x": [1e-60]}).agrees(digest({"price": [1e61], "x": [1e-60]}))
     assert digest({"price": [0.0], "x": [1]}) == digest({"price": [-0.0], "x": [1.0]})
+
+
+def test_very_many_groups_give_the_digest_of_a_few_at_a_time():
+    frame = houses(20_000).assign(shop=[f"s{i}" if i % 2 else str(i) for i in range(20_000)])
+    assert digest(frame, "price ~ area", by="shop") == digest(frame, "price ~ area", 5000, by="shop")
