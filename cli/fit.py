@@ -32,7 +32,8 @@ from .terminal import Interrupted, ProgressBar, say
     metavar="ROWS|DURATION",
     help="Forget: a row's weight halves after this many rows, or after a time such as 7d.",
 )
-@click.option("--time", metavar="COLUMN", help="The clock for a --half-life that is a duration.")
+@click.option("--window", metavar="DURATION", help="Keep only the rows this near to the latest time, such as 90d.")
+@click.option("--time", metavar="COLUMN", help="The clock for a --window, or a --half-life that is a duration.")
 @options.threads_option
 @click.option(
     "--checkpoint-every",
@@ -42,7 +43,13 @@ from .terminal import Interrupted, ProgressBar, say
 )
 @click.option("--scheduler", metavar="ADDRESS|local", help="Have a Dask cluster read the files.")
 @click.option("--watch", is_flag=True, help="Keep reading files as they land, until interrupted.")
-@click.option("--restart", is_flag=True, help="Discard the checkpoint and start over.")
+@click.option("--restart", is_flag=True, help="Start over. The checkpoint is replaced once the new fit succeeds.")
+@click.option(
+    "--deleted",
+    type=click.Choice(["keep", "drop"]),
+    help="Keep the rows of counted files that are deleted, as for an inbox, or drop them, as for a mirror. "
+    "The answer is remembered.",
+)
 @click.option("--count-duplicates", is_flag=True, help="Count a file even if its content has been read before.")
 @click.option("--allow-missing", is_flag=True, help="Go on even if missing values cost most of the rows.")
 @click.option("--max-coefficients", type=click.IntRange(1), metavar="N", help="Refuse a larger model.  [default: 4096]")

@@ -13,6 +13,7 @@ from .evaluate import evaluate
 from .fit import fit
 from .merge import merge
 from .predict import predict
+from .remove import remove
 from .report import report
 from .serve import serve
 from .show import show
@@ -50,7 +51,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[fit, show, predict, evaluate, verify, report, tune, merge, serve],
+    commands=[fit, show, predict, evaluate, verify, report, tune, merge, remove, serve],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="streamblr")

@@ -13,10 +13,12 @@ from .terminal import say
     metavar="PATH",
     help="The merged checkpoint. It may be one of the inputs.",
 )
-def merge(checkpoints: tuple[str, ...], output: str) -> None:
+@click.option("--force", is_flag=True, help="Replace the output even if it holds rows that the result lacks.")
+def merge(checkpoints: tuple[str, ...], output: str, force: bool) -> None:
     """Combine models that were fitted on different rows.
 
-    The result is the fit on all of the rows, and `fit` can go on from it.
+    The result is the fit on all of the rows, and `fit` can go on from it. Rows that copies of one
+    model share count once.
 
     \b
     Example:
@@ -28,8 +30,6 @@ def merge(checkpoints: tuple[str, ...], output: str) -> None:
     from streamblr.loading import load_model
 
     places = [place_of(checkpoint) for checkpoint in checkpoints]
-    if len({place.path for place in places}) < len(places):
-        raise DataError("One checkpoint is named twice, and its rows would count twice. Name each once.")
     with Writer(output) as writer:
         writer.require_replaceable()
         total = None
@@ -48,5 +48,5 @@ def merge(checkpoints: tuple[str, ...], output: str) -> None:
             except (DataError, UsageError) as error:
                 raise DataError(f"{place.name}: {error}") from None
         assert total is not None
-        writer.save(total.to_checkpoint())
+        writer.replace_with(total.to_checkpoint(), None if force else total.lacks)
     print_summary(total.summary(), output)

@@ -13,10 +13,9 @@ if TYPE_CHECKING:
 
 
 def _files(model: Any) -> list[dict[str, Any]]:
-    others: list[list[str]] = [[] for _ in model.ledger.entries]
-    for path, (_, number) in model.ledger.paths.items():
-        if path != model.ledger.entries[number].path:
-            others[number].append(path)
+    others: dict[int, list[str]] = {number: [] for number in model.ledger.numbered}
+    for path, number in model.ledger.copies():
+        others[number].append(path)
     return [
         {
             "path": e.path,
@@ -26,7 +25,7 @@ def _files(model: Any) -> list[dict[str, Any]]:
             "digest": e.digest,
             "also_seen_as": also,
         }
-        for e, also in zip(model.ledger.entries, others, strict=True)
+        for e, also in zip(model.ledger.entries, others.values(), strict=True)
     ]
 
 

@@ -13,10 +13,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from streamblr import checkpoint
+from streamblr.contents import removal, union
+from streamblr.contents.contents import Contents
+from streamblr.contents.removal import Paths
 from streamblr.design import events
 from streamblr.design.columns import Column, columns_from_state, columns_to_state, listing
 from streamblr.design.events import Row
-from streamblr.design.named_summary import NamedSummary, Skipped
+from streamblr.design.named_summary import Skipped
 from streamblr.design.rows import NOT_PLAIN
 from streamblr.design.settings import (
     MAX_COEFFICIENTS,
@@ -27,6 +30,7 @@ from streamblr.design.settings import (
     Settings,
     missing_words,
 )
+from streamblr.design.steps import SteppedSummary
 from streamblr.design.terms import Design
 from streamblr.errors import UsageError, names_unknown_arguments
 from streamblr.groups import answers
@@ -45,7 +49,11 @@ from streamblr.io.sources import Sources
 from streamblr.keyed import forms
 from streamblr.keyed.forms import Store
 from streamblr.keyed.store import KeyedStore
+from streamblr.ledger import history, overlap
+from streamblr.ledger.arrays import ArrayLedger
 from streamblr.ledger.entries import Ledger
+from streamblr.ledger.history import process
+from streamblr.ledger.rereading import Reader
 from streamblr.linalg.arrays import Array
 from streamblr.results.coefficients import Coefficients
 from streamblr.results.components import Component, components, keyed_components
@@ -54,10 +62,10 @@ from streamblr.results.level_effects import LevelEffects, level_effects
 from streamblr.results.population import population_components
 from streamblr.results.predictions import predict_table
 from streamblr.results.unseen import UnseenLevels
-from streamblr.runtime.interrupts import finish
 from streamblr.runtime.lazy import needing_extra
 from streamblr.runtime.locks import fork_safe_lock
 from streamblr.summaries.forgetting import HalfLife
+from streamblr.summaries.window import Duration
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -74,7 +82,8 @@ class Model(Results):
     Name a `target` and `features` (by default every other column), or give a `formula`. Text columns are
     categorical, and `categorical` names others. `weight` names a column of precision weights, and `by` one
     whose every value gets a model of its own, which under the automatic prior borrows from the others.
-    `half_life` is a number of rows, or a duration such as '7d' on the column `time`. The prior arguments are
+    `half_life` is a number of rows, or a duration such as '7d' on the column `time`, and a `window` such as '90d'
+    keeps only the rows that near to the latest time. The prior arguments are
     those of `SequentialPosterior`, and also take dicts by column or coefficient name; `prior` is a file of
     means and SDs. `where` is a condition, such as 'price > 0', that a row must meet to be learned from. The first
     data fix each column's kind.
@@ -100,6 +109,7 @@ class Model(Results):
         noise_precision: Stated = None,
         ard: bool = False,
         half_life: HalfLife = None,
+        window: Duration = None,
         time: str | None = None,
         missing_values: MissingWords = None,
         max_coefficients: int = MAX_COEFFICIENTS,
@@ -117,16 +127,18 @@ class Model(Results):
         A bad row raises DataError and changes nothing.
         """
         with self._lock:
+            held = self.contents
             try:
-                stack, group = (self._stacks[0], 0) if self._by is None else self._find_plain(row[self._by])
-                given = weight if weight is not None else 1.0 if self._weight is None else row[self._weight]
-                passes = self._filter is None or events.passes(
-                    self._filter, events.completed(self.settings, row, y, weight)
-                )
-                if passes and stack.posterior.update_if_plain(
-                    stack.plain(row), row[self._target] if y is None else y, given, group
-                ):
-                    return
+                stack, group = (held.stacks[0], 0) if held.by is None else held.find_plain(row[held.by])
+                given = weight if weight is not None else 1.0 if held.weight is None else row[held.weight]
+                if held.filter is None or events.passes(held.filter, events.completed(held.settings, row, y, weight)):
+                    x, target = stack.plain(row), row[held.target] if y is None else y
+                    if (
+                        stack.posterior.update_if_plain(x, target, given, group)
+                        if held.unlogged is process[0]
+                        else held.learn_plain(stack.posterior, x, row, target, given, group)
+                    ):
+                        return
             except NOT_PLAIN:
                 pass
             self._learn([events.completed(self.settings, row, y, weight)], weight, None)
@@ -140,7 +152,7 @@ class Model(Results):
     def _learn(self, rows: list[Row], weight: Any, max_new: int | None) -> None:
         store = self._store_for(rows)
         parsed, filtered = events.to_learn(store.design, rows, weight)
-        self._go_on_with(forms.learn(store, parsed, max_new, judge=True, filtered=filtered))
+        self.contents.learn(store, parsed, filtered, max_new, judge=True)
 
     def replay(self, rows: list[Row]) -> None:
         """Learn from rows that a server has accepted, without judging again whether their levels are meant as such."""
@@ -150,7 +162,7 @@ class Model(Results):
                 store.design.settings, categorical=(*self.settings.categorical, *store.design.taken_for_text)
             )
             parsed, filtered = events.to_learn(Design(settings, store.design.columns), rows)
-            self._go_on_with(forms.learn(store, parsed, None, judge=False, filtered=filtered))
+            self.contents.learn(store, parsed, filtered, None, judge=False)
 
     def update_table(self, table: Any) -> None:
         """Learn from an Arrow, pandas, Polars or DuckDB table, or a dict of columns, wholly or not at all.
@@ -161,32 +173,32 @@ class Model(Results):
         design = self.design or Design.resolve(self.settings, batches.features(), batches.describe)
         self.absorb(design, frames.summarise(design, batches), batches.name)
 
-    def absorb(self, design: Design, rows: NamedSummary, source: str, replacing: NamedSummary | None = None) -> None:
-        """Add one source's rows, summarised under `design`, which becomes the model's if it has none yet.
-
-        They may be `replacing` one row that was absorbed.
-        """
+    def absorb(self, design: Design, rows: SteppedSummary, source: str) -> None:
+        """Add one table's rows, summarised under `design`, which becomes the model's if it has none yet."""
         with self._lock:
-            store = self._learned or self._fresh(design)
-            if design is not store.design and design.columns != store.design.columns:
-                raise UsageError("Another thread gave this model columns of other kinds. Try again.")
-            if replacing is not None:
-                store = store.without(replacing)
-            store = forms.for_rows(store, rows).keeping_apart(rows.kept_apart(design))
-            store.absorb(rows, source)
-            self._go_on_with(store)
+            self.contents.absorb(design, rows, source)
 
     def merge(self, other: Model) -> None:
-        """Add the rows that `other` has seen. Columns and levels align by name, and the prior counts once."""
+        """Add the rows that `other` has seen. Columns and levels align by name, and the prior counts once.
+
+        So do the rows that copies of one model share, and a file that either has taken out stays out.
+        """
         if not isinstance(other, Model) or other is self:
             raise UsageError("merge takes another Model.")
-        settings, theirs, their_ledger, _ = other.__getstate__()
+        theirs = Contents(*other.__getstate__()[:3])
         with self._lock:
             self.settings.forgetting.require_mergeable()
-            self.settings.require_same_model(settings)
-            self.ledger.require_disjoint(their_ledger)
-            store = self._store if theirs is None else forms.merged(self._learned or self._fresh(theirs.design), theirs)
-            finish(self._adopt, self.settings, store, self.ledger.united(their_ledger))
+            self.settings.require_same_model(theirs.settings)
+            union.merge(self.contents, theirs)
+
+    def remove(self, paths: Paths, *, threads: int | None = None) -> list[str]:
+        """Take out the counted files at these paths, or in these folders or globs, whether or not they still exist.
+
+        The result is the fit on the other rows. Some other files may have to be read again, and if one of those is
+        gone, nothing changes. Returns the paths of the files that were taken out.
+        """
+        with self._lock:
+            return removal.remove_paths(self.contents, paths, threads)
 
     @names_unknown_arguments
     def tune(
@@ -215,7 +227,7 @@ class Model(Results):
         """Go on under settings that differ only in the prior, the limits or the missing values."""
         with self._lock:
             store = self._store and self._store.under(Design(settings, self._store.design.columns), retune=retune)
-            finish(self._adopt, settings, store, self.ledger)
+            self.contents.restate(settings, store)
 
     def report_unused_prior(self) -> None:
         """A level in the prior that no row has had may be yet to come, or may be misspelt."""
@@ -233,7 +245,8 @@ class Model(Results):
         if type(data) is dict or isinstance(data, Mapping):
             with self._lock:
                 try:
-                    stack, group = (self._stacks[0], 0) if self._by is None else self._find_plain(data[self._by])
+                    held = self.contents
+                    stack, group = (held.stacks[0], 0) if held.by is None else held.find_plain(data[held.by])
                     return stack.posterior.predict_plain(stack.plain(data), group)
                 except NOT_PLAIN:
                     if not self._holds_columns(data):
@@ -242,7 +255,9 @@ class Model(Results):
             return self.predict_rows(data, warn=True)
         batches = Batches.of(data, self.settings.missing_values)
         with self._lock:
-            snapshot = (self._learned or self._fresh(frames.design_for_features(self.settings, batches))).snapshot()
+            snapshot = (
+                self._learned or self.contents.store_for(frames.design_for_features(self.settings, batches))
+            ).snapshot()
         return predict_table(snapshot, batches)
 
     def predict_rows(self, rows: Sequence[Row], *, warn: bool) -> Prediction:
@@ -311,17 +326,17 @@ class Model(Results):
     @property
     def n_skipped(self) -> int:
         """Rows of tables that were skipped for a missing value."""
-        return self._skipped.rows
+        return self.contents.skipped.rows
 
     @property
     def n_filtered(self) -> int:
         """Rows and events that `where` left out, not counting files that were passed over for their folders."""
-        return self._skipped.filtered
+        return self.contents.skipped.filtered
 
     @property
     def missing(self) -> dict[str, int]:
         """For each column, the rows that lacked it."""
-        return dict(self._skipped.by_column)
+        return dict(self.contents.skipped.by_column)
 
     @property
     def groups(self) -> Groups:
@@ -333,8 +348,10 @@ class Model(Results):
         return store
 
     def posterior(self) -> Posterior | MixedPosterior:
-        if self._by is not None:
-            raise UsageError(f"This model has a posterior for each {self._by!r}. Read one from model.groups[key].")
+        if self.settings.by is not None:
+            raise UsageError(
+                f"This model has a posterior for each {self.settings.by!r}. Read one from model.groups[key]."
+            )
         with self._lock:
             if isinstance(store := self._current(), KeyedStore):
                 return store.snapshot().fit.posterior
@@ -407,7 +424,7 @@ class Model(Results):
         scan = Scan.of(sources, design, self.ledger.options, text, threads).filtered(design, where)
         if not progressive:
             return evaluate.score(snapshot, scan, by)
-        if warm or evaluate.are_new(scan.inputs, self.ledger, snapshot.rows):
+        if warm or evaluate.are_new(scan.inputs, self.sealed_ledger(), Reader(design, scan.options)):
             learner = copy.copy(self)
             learner.restate(design.settings)
         else:
@@ -425,30 +442,45 @@ class Model(Results):
         """
         with needing_extra("report"):
             from streamblr.plots import charts
-        if group is not None and (self._by is None or group not in self.groups):
+        if group is not None and (self.settings.by is None or group not in self.groups):
             raise UsageError(f"The model has no group {group!r}.")
         key = None if group is None else self.groups[group].key
         return charts.plot(self.snapshot(summaries=True), level, most, target, key)
 
     # Copying and storing
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a checkpoint atomically. `streamblr.load` reads it."""
-        checkpoint.save(path, self.to_checkpoint)
+    def save(self, path: str | os.PathLike[str], *, force: bool = False) -> None:
+        """Write a checkpoint atomically. `streamblr.load` reads it.
+
+        If another copy of this model has saved rows there that this one lacks, it is refused unless `force` is set.
+        """
+        checkpoint.save(path, self.to_checkpoint, None if force else self.lacks_of_copy)
+
+    def sealed_ledger(self) -> Ledger:
+        """The ledger, with the latest events and tables among its parts too."""
+        with self._lock:
+            return self.contents.sealed()
+
+    def lacks(self, saved: Ledger) -> str | None:
+        """What would be lost if this model replaced one with that ledger, if anything."""
+        with self._lock:
+            return overlap.lacked_by(self.contents.sealed(), saved, self.contents.reader() if self._store else None)
+
+    def lacks_of_copy(self, saved: Ledger) -> str | None:
+        return self.lacks(saved) if history.are_copies(self.ledger.history, saved.history) else None
 
     def to_checkpoint(self) -> checkpoint.Checkpoint:
         with self._lock:
-            snapshot, store = self._current().snapshot(), self._store
+            snapshot, store, ledger = self._current().snapshot(), self._store, self.contents.sealed()
             state = {
                 "settings": self.settings.to_state(),
                 "columns": columns_to_state(self.columns),
                 "groups": store.to_state() if isinstance(store, GroupStore) else None,
                 "keyed": store.to_state() if isinstance(store, KeyedStore) else None,
-                "ledger": self.ledger.to_state(),
+                "ledger": ledger.to_state(),
                 "arrays": self._of_arrays,
             }
-            journal = self.ledger.journal
-        return checkpoint.Checkpoint(state, snapshot.table(with_cov=True), journal)
+        return checkpoint.Checkpoint(state, snapshot.table(with_cov=True), ledger.journal)
 
     @classmethod
     def from_checkpoint(cls, stored: checkpoint.Stored) -> Model:
@@ -459,12 +491,21 @@ class Model(Results):
                 if state.get(name) is not None:
                     store = form.from_state(state[name], Design(settings, columns_from_state(state["columns"])))
             model = cls._of(settings, store, Ledger.from_state(state["ledger"], stored.journal), state["arrays"])
-        stored.replay(model.replay)
+        if stored.requests:
+            model.contents.resume_run()
+            stored.replay(model.replay)
+            model.contents.leave_run()
         return model
 
     def as_arrays(self) -> SequentialPosterior | None:
         """The engine itself, if this model was loaded from the checkpoint of a SequentialPosterior."""
-        return self._grouped().stacks[0].posterior if self._of_arrays else None
+        if not self._of_arrays:
+            return None
+        posterior, ledger = self._grouped().stacks[0].posterior, self.sealed_ledger()
+        posterior.ledger = ArrayLedger(posterior.forgetting, ledger.history, ledger.parts)
+        if ledger.numbered:  # it cannot carry files along, so to its copies all its rows are one run
+            posterior.ledger = ArrayLedger.of_rows(posterior.forgetting, self.n_rows, history.name_of(ledger.history))
+        return posterior
 
     @classmethod
     def _of(
@@ -476,40 +517,32 @@ class Model(Results):
 
     def __getstate__(self) -> tuple[Settings, Store | None, Ledger, bool]:
         with self._lock:
-            return self.settings, self._store and self._store.copy(), self.ledger.copy(), self._of_arrays
+            return self.settings, self._store and self._store.copy(), self.contents.sealed().copy(), self._of_arrays
 
     def __setstate__(self, state: tuple[Settings, Store | None, Ledger, bool]) -> None:
-        self._lock, self._of_arrays = fork_safe_lock(), state[3]
-        self._adopt(*state[:3])
-
-    def _adopt(self, settings: Settings, store: Store | None, ledger: Ledger) -> None:
-        self.settings = settings = settings if store is None else store.design.settings
-        self._store, self.ledger = store, ledger
-        # A column without a single value says nothing of its kind, so the design is open until a row counts.
-        self._learned = store if store is not None and store.rows else None
-        # What the quick route needs is gathered once, because an event has only microseconds.
-        dense = self._learned if isinstance(self._learned, GroupStore) else None
-        self._stacks = [] if dense is None else dense.stacks
-        self._find_plain = {}.__getitem__ if dense is None else dense.find_plain
-        self._by, self._weight, self._target = settings.by, settings.weight, settings.targets[0][0]
-        self._filter = None if store is None else store.design.filter
-
-    def _go_on_with(self, store: Store) -> None:
-        if store is not self._learned:
-            finish(self._adopt, self.settings, store, self.ledger)
+        self._lock, self.contents, self._of_arrays = fork_safe_lock(), Contents(*state[:3]), state[3]
 
     @property
-    def _skipped(self) -> Skipped:
-        return Skipped() if self._store is None else self._store.skipped
+    def settings(self) -> Settings:
+        return self.contents.settings
 
-    def _fresh(self, design: Design) -> GroupStore:
-        store = GroupStore.empty(design, self._skipped)
-        design.settings.prior.require_fitting(store.features().layout)
-        return store
+    @property
+    def ledger(self) -> Ledger:
+        return self.contents.ledger
+
+    @property
+    def _store(self) -> Store | None:
+        return self.contents.store
+
+    @property
+    def _learned(self) -> Store | None:
+        return self.contents.learned
 
     def _store_for(self, rows: list[Row]) -> Store:
         """The store or, before any data, an empty one with the kinds that these rows imply."""
-        return self._learned or (self._fresh(events.design_for(self.settings, rows)) if rows else self._current())
+        return self._learned or (
+            self.contents.store_for(events.design_for(self.settings, rows)) if rows else self._current()
+        )
 
     def _current(self) -> Store:
         """The store or, before any data, an empty one with numbers for the features that are known."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,6 +26,8 @@ from streamblr.inference.prediction import Prediction
 from streamblr.inference.priors import Prior, Stated
 from streamblr.inference.results import Results, Seed, by_target, generator
 from streamblr.inference.solver import Solver
+from streamblr.ledger.arrays import ArrayLedger
+from streamblr.ledger.history import process
 from streamblr.linalg.arrays import Array, Indices, floats
 from streamblr.linalg.thresholds import slices_of_stack
 from streamblr.runtime.interrupts import finish
@@ -64,6 +66,7 @@ class SequentialPosterior(Results):
 
     n_groups: int
     pools: bool
+    ledger: ArrayLedger | None  # the engine within a Model leaves that to it
     _rows_left: float
     _newcomer: SequentialPosterior | None
     _read_together: Indices
@@ -91,7 +94,7 @@ class SequentialPosterior(Results):
         if n_features:  # otherwise its features are still to come
             prior.require_fitting(layout)
         store = SummaryStore.of(forgetting, Summary.empty(n_features + n_targets, 1, forgetting.views))
-        self.__setstate__((store, Solver.of(Penalty.of(prior, layout), 1), 1))
+        self.__setstate__((store, Solver.of(Penalty.of(prior, layout), 1), 1, ArrayLedger(forgetting)))
 
     # Learning
 
@@ -105,14 +108,24 @@ class SequentialPosterior(Results):
                 self._read.pop(_EVERY, None)
             if self.pools:
                 self._count_row()
+            if (ledger := self.ledger) is not None and ledger.unlogged is not process[0]:
+                self._open_run()
+            else:
+                ledger = None
             plain = type(x) is _ARRAY and x.dtype is _FLOAT and x.ndim == 1 and time is None and type(group) is int
-            if plain and self._simple and type(y) in _PLAIN and type(weight) in _PLAIN:
-                try:
-                    if row_learning.learn_checked_row(*self._buffers, group, x, y, weight, _NO_TIME) == DONE:  # type: ignore[arg-type]
-                        return
-                except OverflowError:
-                    pass
-            self._update_with_care(x, y, weight, time, group)
+            try:
+                plain = plain and self._simple and type(y) in _PLAIN and type(weight) in _PLAIN
+                done = plain and row_learning.learn_checked_row(*self._buffers, group, x, y, weight, _NO_TIME) == DONE  # type: ignore[arg-type]
+            except OverflowError:
+                done = False
+            if not done:
+                x, y, weight, time = self._update_with_care(x, y, weight, time, group)
+            if ledger is not None and group == 0:
+                ledger.add_row(x, y, weight, time)
+
+    def _open_run(self) -> None:
+        if self.ledger is not None:
+            self.ledger.open_run(lambda: self.n_rows, lambda: self.summary(_FIRST) if self.n_groups == 1 else None)
 
     def update_if_plain(self, x: Array, y: Any, weight: Any, group: int) -> bool:
         """`update` with no lock and a trusted `x`, for an owner that has its own lock. False if nothing was done."""
@@ -143,8 +156,13 @@ class SequentialPosterior(Results):
                 finish(self._adopt, self._store, self._solver.with_new_population(self._store))
             self._rows_left = self._solver.due - rows
 
-    def _update_with_care(self, x: Any, y: Any, weight: Any, time: Any, group: int) -> None:
-        """Convert the row or name its fault, and do whatever the kernel asks for before it will take the row."""
+    def _update_with_care(
+        self, x: Any, y: Any, weight: Any, time: Any, group: int
+    ) -> tuple[Array, float, float, float]:
+        """Convert the row or name its fault, and do whatever the kernel asks for before it will take the row.
+
+        Returns the row as the kernel took it.
+        """
         self._require_times(time)
         x, y = matrices.vector(x, "x", self.layout.features), matrices.vector(y, "y", self.layout.targets)
         weight = matrices.number(weight, "weight")
@@ -164,10 +182,11 @@ class SequentialPosterior(Results):
                     if (woken := self._solver.wake(self._store, group, x)) is not self._solver:
                         finish(self._adopt, self._store, woken)
                     learn()
-                    return
+                    break
                 except BaseException:
                     undo()
                     raise
+        return x, y[-1], weight, time
 
     def _settle_rows(self, group: int) -> None:
         one, store = slice(group, group + 1), self._store
@@ -184,14 +203,24 @@ class SequentialPosterior(Results):
         layout, forgetting = self.layout, self.forgetting
         if weights is None and not forgetting and (few := matrices.few_rows(layout, X, y)):
             with self._lock:
+                self._open_run()
+                kept = few.values[1:].T.copy() if self.ledger is not None and self.ledger.unlogged is None else None
                 # For so few rows a summary of their own would cost most, unless it must give them an origin.
                 if (store := self._store).recent_rows(0) >= len(few) / 4:
                     self._committing(store.staged(_FIRST, store.followed_by_rows(0, few.values)), _FIRST)()
+                    if self.ledger is not None and kept is not None:
+                        self.ledger.add_rows(kept)
                 else:
-                    self.staged(summarise(few, forgetting), _FIRST)()
+                    self._add_block(summarise(few, forgetting))
         elif (summary := matrices.summarise_matrix(layout, forgetting, X, y, weights, times)).rows[FADED]:
             with self._lock:
-                self.staged(summary[None], _FIRST)()
+                self._open_run()
+                self._add_block(summary[None])
+
+    def _add_block(self, summary: Summary) -> None:
+        self.staged(summary, _FIRST)()
+        if self.ledger is not None:
+            self.ledger.add_block(summary)
 
     def staged(self, later: Summary, groups: Which) -> Callable[[], None]:
         """Do the work of adding some groups' later rows, and return the function that makes it count.
@@ -215,7 +244,10 @@ class SequentialPosterior(Results):
         return partial(finish, commit)
 
     def merge(self, other: SequentialPosterior) -> None:
-        """Add the rows that `other` has seen. The settings must agree, and the prior counts once."""
+        """Add the rows that `other` has seen. The settings must agree.
+
+        The prior counts once, and so do the rows that copies of one posterior share.
+        """
         if not isinstance(other, SequentialPosterior) or other is self:
             raise UsageError("merge takes another SequentialPosterior.")
         self.forgetting.require_mergeable()
@@ -229,9 +261,34 @@ class SequentialPosterior(Results):
         ]:
             if mine != theirs:
                 raise UsageError(f"Cannot merge posteriors that differ in {name}: {mine} and {theirs}.")
-        if (summary := other.summary(every := slice(self.n_groups))).rows.any():
-            with self._lock:
-                self.staged(summary, every)()
+        every = slice(self.n_groups)
+        with other._lock:
+            summary, ledger = other.summary(every), other._ledger_now()
+        with self._lock:
+            united, start, later = self._ledger_now().merged(ledger, (self.summary(every), summary))
+            if start == 0:
+                total = self
+                later = [reduce(self.forgetting.joined, later)] if later else []
+            else:
+                total = self._of(
+                    self._empty_group().padded(len(self._store)), self._solver.blank(len(self._store)), self.n_groups
+                )
+                later = [reduce(self.forgetting.joined, later if start is None else [summary, *later])]
+            commits = [total.staged(one, every) for one in later if one.rows.any()]
+
+            def commit() -> None:
+                for step in commits:
+                    step()
+                self._adopt(total._store, total._solver)
+                self.ledger = united
+
+            finish(commit)
+
+    def _ledger_now(self) -> ArrayLedger:
+        """A copy. The engine within a Model has no ledger, so its rows are a stranger's to every other posterior."""
+        return (
+            ArrayLedger.of_rows(self.forgetting, self.n_rows) if self.ledger is None else self.ledger.copy(self.n_rows)
+        )
 
     @names_unknown_arguments
     def tune(
@@ -325,7 +382,7 @@ class SequentialPosterior(Results):
 
     def _solves(self, groups: Indices) -> list[Callable[[], Posterior]]:
         """For each slice of the groups, a function that gives its posteriors as they are now."""
-        store, solver, _ = self.__getstate__()
+        store, solver, *_ = self.__getstate__()
         return [
             partial(solver.posteriors, store, groups[some]) for some in slices_of_stack(len(groups), len(store.ties))
         ]
@@ -391,7 +448,10 @@ class SequentialPosterior(Results):
         before = self.layout
         layout = Layout.numeric([*before.names[1:], *names], before.intercept, before.targets)
         positions = np.append(np.arange(before.features), layout.features + np.arange(before.targets))
-        return self.extended(layout, positions, np.arange(layout.features + layout.targets), hold=False)
+        with self._lock:
+            wider = self.extended(layout, positions, np.arange(layout.features + layout.targets), hold=False)
+            wider.ledger = self._ledger_now().widened()
+        return wider
 
     def extended(self, layout: Layout, positions: Indices, ties: Indices, *, hold: bool) -> SequentialPosterior:
         """A copy over new columns, among which the stored ones lie at `positions`. See `SummaryStore` for `ties`.
@@ -414,7 +474,7 @@ class SequentialPosterior(Results):
 
     def under(self, prior: Prior, layout: Layout) -> SequentialPosterior:
         """A copy under another prior."""
-        store, solver, groups = self.__getstate__()
+        store, solver, groups, _ = self.__getstate__()
         return self._of(store, solver.under(Penalty.of(prior, layout)), groups)
 
     def add_groups(self, count: int) -> range:
@@ -477,29 +537,34 @@ class SequentialPosterior(Results):
             raise ValueError("there are more groups than summaries")
         return cls._of(store, Solver.from_state(state["solver"], Penalty.of(prior, layout), store), state["groups"])
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a checkpoint atomically. `streamblr.load` reads it."""
+    def save(self, path: str | os.PathLike[str], *, force: bool = False) -> None:
+        """Write a checkpoint atomically. `streamblr.load` reads it.
+
+        If another copy of this posterior has saved rows there that this one lacks, it is refused unless `force` is set.
+        """
         from streamblr import checkpoint
 
         def contents() -> checkpoint.Checkpoint:
             with self._lock:
-                return checkpoint.of_arrays(self.posterior(), self.forgetting, self.to_state())
+                return checkpoint.of_arrays(
+                    self.posterior(), self.forgetting, self.to_state(), self._ledger_now().to_state()
+                )
 
-        checkpoint.save(path, contents)
+        checkpoint.save(path, contents, None if force else lambda saved: self._ledger_now().lacks(saved.history))
 
     @classmethod
     def _of(cls, store: SummaryStore, solver: Solver, groups: int) -> SequentialPosterior:
         posterior = cls.__new__(cls)
-        posterior.__setstate__((store, solver, groups))
+        posterior.__setstate__((store, solver, groups, None))
         return posterior
 
-    def __getstate__(self) -> tuple[SummaryStore, Solver, int]:
+    def __getstate__(self) -> tuple[SummaryStore, Solver, int, ArrayLedger | None]:
         with self._lock:
             every = np.arange(len(self._store))
-            return self._store[every], self._solver[every], self.n_groups
+            return self._store[every], self._solver[every], self.n_groups, self.ledger and self._ledger_now()
 
-    def __setstate__(self, state: tuple[SummaryStore, Solver, int]) -> None:
-        store, solver, self.n_groups = state
+    def __setstate__(self, state: tuple[SummaryStore, Solver, int, ArrayLedger | None]) -> None:
+        store, solver, self.n_groups, self.ledger = state
         if not store.blocks.flags.writeable:  # joblib can load arrays as read-only maps of a file
             store, solver = store[np.arange(len(store))], solver[np.arange(len(store))]
         self._lock = fork_safe_lock()

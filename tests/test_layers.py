@@ -11,7 +11,7 @@ import streamblr
 from streamblr.checks.verify import verify
 
 LAYERS = """errors runtime linalg summaries inference design io ledger results checkpoint checks plots sequential groups
-    keyed model loading ingest report server integrations""".split()  # noqa: SIM905
+    keyed contents model loading ingest report server integrations""".split()  # noqa: SIM905
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
     for path in (ROOT / "streamblr").rglob("*.py")

@@ -12,7 +12,9 @@ from streamblr.results.columns import coefficient_columns
 from streamblr.summaries.forgetting import Forgetting
 
 
-def of_arrays(posterior: Posterior, forgetting: Forgetting, learned: dict[str, Any]) -> Checkpoint:
+def of_arrays(
+    posterior: Posterior, forgetting: Forgetting, learned: dict[str, Any], ledger: dict[str, Any]
+) -> Checkpoint:
     """The features keep their names, and the targets are called y, or y0, y1 and so on."""
     layout = posterior.penalty.layout
     targets = ["y"] if layout.targets == 1 else [f"y{i}" for i in range(layout.targets)]
@@ -24,7 +26,7 @@ def of_arrays(posterior: Posterior, forgetting: Forgetting, learned: dict[str, A
         "settings": settings.to_state(),
         "columns": columns_to_state(Design.resolve(settings, [], dict.fromkeys).columns),
         "groups": {"stacks": [{"levels": [], "posterior": learned}], "keys": [""], "places": [[0, 0]]},
-        "ledger": {},
+        "ledger": ledger,
         "arrays": True,
     }
     return Checkpoint(state, coefficient_columns([([None], posterior)], targets, with_cov=True))

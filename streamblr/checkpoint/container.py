@@ -21,6 +21,7 @@ from streamblr.design import buffers
 from streamblr.errors import CheckpointError
 from streamblr.io.parquet import CHECKPOINT_KEY
 from streamblr.ledger.entries import JournalPosition
+from streamblr.ledger.history import History
 from streamblr.linalg.cholesky import packed_count
 from streamblr.linalg.packed import PackedFactors
 from streamblr.runtime.threads import one_ahead
@@ -29,6 +30,7 @@ VERSION = 2
 MARK = b"streamblr-sha256:"
 _BLANK = b"0" * 64
 _ARRAY = "$array"
+_HISTORY_KEY = b"streamblr.history"
 _CELL_BYTES, _SMALL_PIECE = 1 << 16, 1 << 13
 # About so many bytes go in a row group, and so are in memory a second time while saving.
 _GROUP_BYTES = 8 << 20
@@ -43,6 +45,10 @@ class Checkpoint:
     state: dict[str, Any]  # what learning resumes from
     table: dict[str, pa.Array]  # the coefficients, for any reader of Parquet
     journal: JournalPosition | None = None
+
+    @property
+    def history(self) -> History:
+        return dict(self.state["ledger"]["history"])
 
 
 def _packed(state: dict[str, Any]) -> list[memoryview]:
@@ -89,7 +95,7 @@ def _unpacked(blob: memoryview, version: int) -> dict[str, Any]:
     if version == 1:
         from streamblr.checkpoint.migrations import Version1
 
-        return Version1(values).migrated(json.loads(text))
+        return Version1(values).migrated(json.loads(text), hashlib.sha256(blob).hexdigest()[:16])
 
     def follow(found: dict[str, Any]) -> Any:
         if not isinstance(found.get(_ARRAY), list):
@@ -153,10 +159,19 @@ def encode(checkpoint: Checkpoint) -> Iterator[bytes]:
             for piece in chain.from_iterable(groups):
                 digest.update(piece)
                 yield piece
-        writer.add_key_value_metadata({CHECKPOINT_KEY: str(VERSION), "streamblr.checksum": MARK + _BLANK})
+        labels = {_HISTORY_KEY: json.dumps(checkpoint.history), CHECKPOINT_KEY: str(VERSION)}
+        writer.add_key_value_metadata(labels | {"streamblr.checksum": MARK + _BLANK})
     digest.update(footer := b"".join(sink.drained()))
     before, _, after = footer.rpartition(MARK + _BLANK)
     yield before + MARK + digest.hexdigest().encode() + after
+
+
+def history_in(stream: pa.NativeFile) -> History | None:
+    """From the footer alone, and so unchecked. None if it has none, or is damaged."""
+    try:
+        return dict(json.loads(pq.read_metadata(stream).metadata[_HISTORY_KEY]))
+    except Exception:  # damage shows as almost any type
+        return None
 
 
 def _version(buffer: pa.Buffer, name: str) -> int:

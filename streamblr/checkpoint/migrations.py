@@ -16,9 +16,13 @@ from streamblr.design.settings import Settings, as_tuples
 from streamblr.design.terms import Design
 from streamblr.errors import UsageError
 from streamblr.inference.penalty import Tuning
+from streamblr.ledger.entries import Entry
+from streamblr.ledger.history import mark_of
+from streamblr.ledger.parts import Member, Part
 from streamblr.linalg.arrays import Array
 
 State = dict[str, Any]
+_PACKED = re.compile(r"(?i)\.(gz|bz2|zst|lz4|xz)$")
 
 
 class Version1:
@@ -92,11 +96,18 @@ class Version1:
             # This part of a text file was read with 3.0 as 3, and the rest would not be, so it starts again.
             return None
         summary = self._summary(rows["summary"])
-        return stored | {
-            "summary": {"keys": rows["keys"], "levels": rows["levels"], "summary": summary, "skipped": _skipped(rows)}
-        }
+        named = {"keys": rows["keys"], "levels": rows["levels"], "summary": summary, "skipped": _skipped(rows)}
+        counts = {"rows": int(summary["counts"][:, 0, 0].sum()), "skipped": _skipped(rows), "digest": None}
+        return stored | {"summary": {"steps": [[0, named]]} | counts}
 
-    def migrated(self, manifest: State) -> State:
+    def _changes(self, stored: State) -> int:
+        """The rows that were learned or skipped."""
+        stacked, members = stored["stacked"], stored["members"].values()
+        summaries = [stacked["summary"], *(member[name] for member in members for name in ("settled", "recent"))]
+        return int(stacked["skipped"] + sum(self._array(own)[..., 0, 0].sum() for own in summaries if own))
+
+    def migrated(self, manifest: State, branch: str) -> State:
+        """`branch` follows from the bytes, so that whoever loads them has a copy of one model."""
         ledger, stored = manifest["ledger"], manifest["state"]
         settings = manifest["settings"] | {"formula": _formula_as_fitted(manifest["settings"])}
         state = {"settings": settings, "columns": {}, "groups": None, "arrays": manifest["unnamed"]}
@@ -109,7 +120,33 @@ class Version1:
             columns = columns_from_state(state["columns"])
             state["groups"] = self._groups(stored, Design(Settings.from_state(state["settings"]), columns))
         ledger["unfinished"] = self._unfinished(ledger["unfinished"])
-        return state | {"journal": ledger.pop("journal"), "ledger": ledger}
+        journal = ledger.pop("journal")
+        return state | {
+            "journal": journal,
+            "ledger": _with_one_part(ledger, self._changes(stored) if stored else 0, branch),
+        }
+
+
+def _with_one_part(ledger: State, changes: int, branch: str) -> State:
+    """All files and any other rows are members of the only part, which needs no summary."""
+    entries, paths, members = [], ledger["paths"], dict[str, Member]()
+    for number, stored in enumerate(ledger["entries"]):
+        entry = {name: value for name, value in stored.items() if name != "inode"}
+        entry |= {"mark": mark_of(f"{branch}f", number + 1), "piped": paths.get(entry["path"], [None])[0] == ""}
+        if entry["piped"]:
+            del paths[entry["path"]]
+        if entry["tail"] == "waiting":  # a rule on the clock held this line back, and the next run will count it
+            entry["tail"], paths[entry["path"]] = "cut", ["", number]
+        if entry["end"] and _PACKED.search(entry["path"]):
+            entry["text"] = ["", entry["length"]]
+        members |= {name: Member(entry["size"]) for name in Entry.from_state(entry).members}
+        entries.append(entry)
+    if others := changes - sum(entry["rows"] + entry["skipped"] for entry in entries):
+        members[branch] = Member(others)
+    of_files = not others and not any(entry["piped"] for entry in entries)
+    parts = [Part(members, None, of_files).to_state()] if members else []
+    history = {branch: others, f"{branch}f": len(entries)}
+    return ledger | {"entries": entries, "parts": parts, "history": history, "running": branch}
 
 
 def _formula_as_fitted(settings: State) -> str | None:

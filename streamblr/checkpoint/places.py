@@ -24,6 +24,19 @@ class OnDisk:
         self._folder = os.path.dirname(self.path)
         self.lock_path = os.path.join(self._folder, f".{os.path.basename(self.path)}.lock")
 
+    def exists(self) -> bool:
+        return os.path.exists(self.path)
+
+    def open(self) -> pa.NativeFile:
+        return pa.OSFile(os.fsencode(self.path))
+
+    def beside(self, suffix: str) -> OnDisk:
+        """A hidden file that belongs with this one."""
+        return OnDisk(os.path.join(self._folder, f".{os.path.basename(self.path)}.{suffix}"))
+
+    def delete(self) -> None:
+        os.unlink(self.path)
+
     def read(self) -> pa.Buffer | None:
         try:
             with open(self.path, "rb") as file:
@@ -63,15 +76,26 @@ class InStorage:
     def _version(self) -> str | None:
         return remote_version(self.name, self._query)
 
-    def _open(self) -> pa.NativeFile:
+    def open(self) -> pa.NativeFile:
         filesystem, path = locate(self.name, self._query)
         return filesystem.open_input_file(path)
+
+    def exists(self) -> bool:
+        return self._version() is not None
+
+    def beside(self, suffix: str) -> InStorage:
+        folder, _, name = self.name.rpartition("/")
+        return InStorage(f"{folder}/.{name}.{suffix}{self._query}")
+
+    def delete(self) -> None:
+        filesystem, path = locate(self.name, self._query)
+        filesystem.delete_file(path)
 
     def read(self) -> pa.Buffer | None:
         for _ in range(5):
             if (version := self._version()) is None:
                 return None
-            with self._open() as stream:
+            with self.open() as stream:
                 data = stream.read_buffer()
             if self._version() == version:  # otherwise the size and the bytes may be of different versions
                 break
@@ -96,7 +120,7 @@ class InStorage:
                 end = (end + piece[-4096:])[-4096:]
         # Read back, so that a rival's copy in the same instant is not mistaken for ours.
         version = self._version()
-        with self._open() as stream:
+        with self.open() as stream:
             last = stream.read_at(4096, max(0, stream.size() - 4096))
         self._expected = version if last == end else ""
 

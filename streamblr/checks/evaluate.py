@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -16,14 +17,19 @@ from streamblr.design.columns import Column, Kind, Unfit
 from streamblr.design.filtered_chunks import passing
 from streamblr.design.filters import Filter, no_row_passes
 from streamblr.design.labels import by_value, kept_apart, level_of, name_of
-from streamblr.design.named_summary import NamedSummary
+from streamblr.design.row_digest import RowDigest
+from streamblr.design.steps import SteppedSummary
 from streamblr.design.terms import Design
 from streamblr.errors import DataError, UndeterminedError
 from streamblr.io.files import File
 from streamblr.io.scan import Scan
 from streamblr.io.sources import Input
-from streamblr.ledger import fingerprint
+from streamblr.io.unreadable import NotData
 from streamblr.ledger.entries import Ledger
+from streamblr.ledger.fingerprint import Fingerprint
+from streamblr.ledger.matching import Classifier, Status
+from streamblr.ledger.rereading import Reader
+from streamblr.ledger.rewrites import rewrites
 from streamblr.linalg.arrays import Array
 from streamblr.results.keyed import AnySnapshot
 from streamblr.results.predictor import Predictor
@@ -36,7 +42,7 @@ _MISSING = "(missing)"
 class Learner(Protocol):
     def snapshot(self) -> AnySnapshot: ...
 
-    def absorb(self, design: Design, rows: NamedSummary, source: str) -> None: ...
+    def absorb(self, design: Design, rows: SteppedSummary, source: str) -> None: ...
 
 
 @dataclass
@@ -151,7 +157,7 @@ def score_progressively(learner: Learner, design: Design, scan: Scan, by: str | 
             while start < chunk.table.num_rows:
                 step = int(max(10, min(seen / 20, longest)))
                 part = chunk.part(start, step)
-                rows = NamedSummary.of(design, [part])
+                rows = SteppedSummary.of(design, [part])
                 try:
                     yield _score(Predictor(learner.snapshot()), part, by)
                 except UndeterminedError:
@@ -162,10 +168,17 @@ def score_progressively(learner: Learner, design: Design, scan: Scan, by: str | 
     return _scores(design, steps(), by, scan.filter)
 
 
-def are_new(sources: list[Input], ledger: Ledger, rows: int) -> bool:
-    """Whether the ledger proves that a model of so many rows has learned from none of the sources."""
-    if sum(entry.rows for entry in ledger.entries) != rows or not all(isinstance(s, File) for s in sources):
+def are_new(sources: list[Input], ledger: Ledger, reader: Reader) -> bool:
+    """Whether the ledger proves that its model has learned from none of the sources."""
+    from_files = all(part.of_files for part in ledger.parts)
+    if not from_files or not all(isinstance(source, File) for source in sources):
         return False
-    return not any(
-        file.path in ledger.paths or ledger.holding(fingerprint.digests(file, file.size)[0]) for file in sources
-    )
+    classifier, digests = Classifier(ledger.copy(), reader), list[RowDigest]()
+    for file in sources:
+        with suppress(NotData):
+            (found := Fingerprint(file)).row_digest = reader.row_digest(file)
+            if classifier.classify(found).status is not Status.NEW:
+                return False
+            digests += filter(None, [found.row_digest])
+    counted = sorted(ledger.entries, key=lambda entry: entry.path)
+    return not rewrites([entry.row_digest for entry in counted if entry.row_digest], digests)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -15,14 +16,19 @@ from streamblr.checks.keyed_agreement import KeyedCheck
 from streamblr.design.chunks import Chunk, Encoded, encode
 from streamblr.design.labels import printable
 from streamblr.design.settings import MissingWords
+from streamblr.design.steps import steps_of_rows
+from streamblr.design.terms import Design
 from streamblr.errors import UsageError, names_unknown_arguments
 from streamblr.io.files import File
 from streamblr.io.opening import text_options
 from streamblr.io.scan import Scan
 from streamblr.io.sources import Input, Sources, discover
 from streamblr.io.tail import Tail
-from streamblr.ledger import fingerprint
+from streamblr.io.unreadable import NotData
 from streamblr.ledger.entries import Ledger
+from streamblr.ledger.fingerprint import Fingerprint
+from streamblr.ledger.matching import Classifier, Status
+from streamblr.ledger.rereading import Reader
 from streamblr.linalg.arrays import Indices
 from streamblr.results.keyed import AnySnapshot, KeyedSnapshot
 from streamblr.results.snapshot import Fit, Snapshot
@@ -41,7 +47,7 @@ _BEYOND_ROUNDING = "the posterior differs from the batch formula's by more than 
 class Verifiable(Protocol):
     """A Model."""
 
-    ledger: Ledger
+    def sealed_ledger(self) -> Ledger: ...
 
     def snapshot(self, *, summaries: bool = False, missing_values: MissingWords = None) -> AnySnapshot: ...
 
@@ -91,31 +97,40 @@ class Verdict:
         return "\n".join([*lines, "OK" if self.ok else f"NOT CONFIRMED: that takes at least {LEAST_DIGITS} digits"])
 
 
-def _counted(ledger: Ledger, sources: list[Input], verdict: Verdict) -> list[tuple[Input, int | None]]:
+def _counted(ledger: Ledger, reader: Reader, sources: list[Input], verdict: Verdict) -> list[tuple[Input, int | None]]:
     """Each source to read, with its ledger entry, in the order in which the model read them. Copies are left out."""
     found: list[tuple[Input, int | None]] = []
-    taken: set[int] = set()
+    classifier, taken = Classifier(ledger.copy(), reader), set[int]()
     for source in sources:
-        number = None
-        if isinstance(source, File):
-            digest = fingerprint.digests(source, source.size)[0]
-            number = ledger.paths[source.path][1] if source.path in ledger.paths else None
-            if number is None or digest not in ledger.entries[number].digests:
-                known, number = number is not None, next(iter(ledger.holding(digest)), None)
-                if number is None:
-                    verdict.problems.append(
-                        f"{source.path} {'has changed since it was read' if known else 'is not in the ledger'}"
-                    )
-            if number is not None and (number in taken or ledger.entries[number].digest != digest):
+        if not isinstance(source, File):
+            found.append((source, None))
+            continue
+        status, number = classifier.classify(fingerprint := Fingerprint(source))
+        if status in (Status.NEW, Status.CHANGED):
+            try:
+                fingerprint.row_digest = reader.row_digest(source)
+            except NotData:
                 continue
-            taken.add(-1 if number is None else number)
-        found.append((source, number))
+            status, number = classifier.classify(fingerprint)
+        if status not in (Status.COUNTED, Status.REWRITTEN, Status.OLDER):
+            fault = "is not in the ledger" if status is Status.NEW else "has changed since it was read"
+            verdict.problems.append(f"{source.path} {fault}")
+            found.append((source, None))
+        elif status is not Status.OLDER and number not in taken:
+            taken.add(number)
+            found.append((source, number))
     if all(isinstance(source, File) for source in sources):
-        absent = [entry for number, entry in enumerate(ledger.entries) if number not in taken and entry.rows]
+        absent = ledger.holding_rows(reader.design, [number for number in ledger.numbered if number not in taken])
         verdict.problems += [
-            f"{entry.path} is in the ledger, but its content is not among the sources" for entry in absent
+            f"{ledger.numbered[number].path} is in the ledger, but its content is not among the sources"
+            for number in absent
         ]
     return sorted(found, key=lambda pair: math.inf if pair[1] is None else pair[1])
+
+
+def _in_window(design: Design, chunk: Chunk, first_step: float) -> Chunk:
+    encoded = encode(design, chunk)
+    return chunk.taken(np.flatnonzero(steps_of_rows(design, chunk, encoded) >= first_step)) if encoded.keys else chunk
 
 
 class _Batches:
@@ -234,7 +249,7 @@ def verify(
     missing_values: MissingWords = None,
 ) -> Verdict:
     """Read the sources again, in flat memory. The keyword arguments are those of `fit`."""
-    snapshot, ledger = model.snapshot(summaries=True, missing_values=missing_values), model.ledger
+    snapshot, ledger = model.snapshot(summaries=True, missing_values=missing_values), model.sealed_ledger()
     if not snapshot.rows:
         raise UsageError("The model has no rows yet, so there is nothing to verify. Fit it first.")
     text = {"encoding": encoding, "delimiter": delimiter, "decimal": decimal, "date_format": date_format}
@@ -247,14 +262,17 @@ def verify(
 def _verify(snapshot: AnySnapshot, ledger: Ledger, scan: Scan) -> Verdict:
     design, verdict = snapshot.design, Verdict(model_rows=snapshot.rows)
     batches = KeyedCheck(snapshot) if isinstance(snapshot, KeyedSnapshot) else _Batches(snapshot)
-    for source, number in _counted(ledger, scan.inputs, verdict):
-        entry = None if number is None else ledger.entries[number]
-        held_back = entry is not None and entry.tail in (Tail.CUT, Tail.WAITING)
+    window, first_step = design.settings.window, ledger.first_step(design)
+    for source, number in _counted(ledger, Reader(design, scan.options), scan.inputs, verdict):
+        entry = None if number is None else ledger.numbered[number]
         units = replace(scan, inputs=[source]).units(design.columns, design.chunk_rows)
-        counted = (unit for unit in units if not held_back or unit.tail is Tail.NONE)
-        rows = sum(batches.add(chunk) for unit in counted for chunk in unit.chunks())
+        counted = (unit for unit in units if not isinstance(source, File) or unit.tail is not Tail.CUT)
+        chunks: Iterator[Chunk] = (chunk for unit in counted for chunk in unit.chunks())
+        if window:
+            chunks = filter(lambda chunk: chunk.table.num_rows, (_in_window(design, c, first_step) for c in chunks))
+        rows = sum(map(batches.add, chunks))
         verdict.rows, verdict.files = verdict.rows + rows, verdict.files + 1
-        if entry is not None and rows != entry.rows:
+        if entry is not None and rows != entry.rows and not window:
             verdict.problems.append(f"{entry.path} has {rows:,} usable rows, and the ledger says {entry.rows:,}")
     if verdict.rows != snapshot.rows and not verdict.problems:
         verdict.problems.append("rows that came from events, pipes or tables in memory must be among the sources too")

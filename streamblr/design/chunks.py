@@ -252,7 +252,9 @@ class _Encoder:
             gone = idle if gone is None else gone | idle
         block = Block(buffer[: 1 + width])
         if gone is not None:
-            special = self.numeric.computed or design.sparse or settings.weight or settings.by or settings.forgetting
+            special = any(
+                [self.numeric.computed, design.sparse, settings.weight, settings.by, settings.time, settings.forgetting]
+            )
             if self.learning and not special and 3 * skipped < self.rows:
                 block.dropped = np.flatnonzero(gone)  # cheaper than moving all the other rows
             else:

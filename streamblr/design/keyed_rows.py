@@ -73,12 +73,6 @@ class KeyedRows:
             whole = cls(labels, KeyedSummary.merged(summaries, forgetting, codes, sizes))
         return whole._lasting() if forgetting else whole
 
-    def without(self, row: KeyedRows) -> KeyedRows:
-        """Take back a single row, and any level that only it had."""
-        codes = [key_labels.united(pair)[0] for pair in zip(self.labels, row.labels, strict=True)]
-        levels = [int((mine == own[0]).argmax()) for mine, own in codes]
-        return KeyedRows(self.labels, self.summary.without(row.summary, levels))._lasting()
-
     def _lasting(self) -> KeyedRows:
         if (lasting := self.summary.lasting()) is None:
             return self

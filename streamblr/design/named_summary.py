@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from streamblr.design import buffers
-from streamblr.design.chunks import Chunk, encode
+from streamblr.design.chunks import Encoded
 from streamblr.design.deferred import DeferredRows
 from streamblr.design.keyed_rows import KeyedRows, Parts, appended, require_room
 from streamblr.design.labels import Apart, kept_apart
@@ -18,7 +16,6 @@ from streamblr.design.terms import Design, Levels, united
 from streamblr.errors import DataError
 from streamblr.linalg.thresholds import is_held_packed
 from streamblr.runtime.lazy import cached_property
-from streamblr.runtime.threads import thread_map
 from streamblr.summaries import large
 from streamblr.summaries.blocks import summarise
 from streamblr.summaries.summary import FADED, Summary
@@ -80,6 +77,12 @@ class Skipped:
     by_column: Counter[str] = field(default_factory=Counter)
     filtered: int = 0
 
+    @classmethod
+    def of(cls, rows: Encoded) -> Skipped:
+        return (
+            cls(rows.skipped, Counter(rows.missing), rows.filtered) if rows.skipped or rows.filtered else _NONE_SKIPPED
+        )
+
     def __add__(self, other: Skipped) -> Skipped:
         if not (other.rows or other.filtered):
             return self
@@ -120,37 +123,20 @@ class NamedSummary:
         return cls([], design.no_levels(), Summary.empty(width, 0, design.settings.forgetting.views), skipped)
 
     @classmethod
-    def of(cls, design: Design, chunks: Iterable[Chunk], threads: int | None = 1) -> NamedSummary:
-        """Each chunk is let go before the next is read, so that one piece of memory stays in cache for all."""
-        total = None
-        for part, source in thread_map(lambda chunk: (cls._of_chunk(design, chunk), chunk.source), chunks, threads):
-            if total is None:
-                total = part
-            else:
-                total.absorb(design, part, source)
-        if total and total.parts:
-            total.parts = total.as_keyed(design)  # while this is still a worker's job
-            if total.rows > 3 * total.parts[0].summary.size:  # the pages that Arrow keeps would outweigh the summary
-                buffers.release_after(total.rows)
-        return total or cls.empty(design)
-
-    @classmethod
-    def _of_chunk(cls, design: Design, chunk: Chunk) -> NamedSummary:
-        rows = encode(design, chunk, learning=True)
-        skipped = _NONE_SKIPPED
-        if rows.skipped or rows.filtered:
-            skipped = Skipped(rows.skipped, Counter(rows.missing), rows.filtered)
+    def of(cls, design: Design, rows: Encoded, source: str) -> NamedSummary:
+        """The block is overwritten."""
+        skipped = Skipped.of(rows)
         if not rows.keys:
             return cls.empty(design, skipped)
         if rows.keyed is not None:
             keyed = cls.empty(design, skipped)
-            keyed._add_part(design, KeyedRows.of(design, rows.block, rows.keyed), chunk.source)
+            keyed._add_part(design, KeyedRows.of(design, rows.block, rows.keyed), source)
             return keyed
         require_groups(design, len(rows.keys))
         require_memory(design, len(rows.keys), rows.levels)
         if is_held_packed(len(rows.keys), rows.block.width):
             waiting = cls.empty(design, skipped)
-            waiting._deferred.append(DeferredRows.of(design, rows, chunk.source))
+            waiting._deferred.append(DeferredRows.of(design, rows, source))
             return waiting
         summary = summarise(rows.block, design.settings.forgetting, rows.groups, len(rows.keys))
         return cls(rows.keys, rows.levels, summary, skipped)
@@ -187,6 +173,17 @@ class NamedSummary:
     def rows(self) -> int:
         elsewhere = sum(part.summary.rows for part in self.parts) + sum(map(len, self._deferred))
         return int(self._stack.rows[:, FADED].sum()) + elsewhere
+
+    @property
+    def dense_bytes(self) -> int:
+        """About what its groups would take in a checkpoint."""
+        waiting = max((len(rows.keys) * rows.block.width**2 for rows in self._deferred), default=0)
+        return 4 * self._stack.shape[1] * max(waiting, len(self.keys) * self._stack.width**2)
+
+    @property
+    def nbytes(self) -> int:
+        """About what it takes in memory."""
+        return 2 * self.dense_bytes + sum(8 * part.summary.size * (len(part.summary.origin) + 4) for part in self.parts)
 
     @cached_property
     def _places(self) -> dict[str, int]:

@@ -17,7 +17,7 @@ from streamblr.design.missing import MissingValues
 from streamblr.design.row_digest import Digester
 from streamblr.design.terms import Design
 from streamblr.errors import DataError
-from streamblr.linalg.arrays import Array, Mask, scratch
+from streamblr.linalg.arrays import Array, Indices, Mask, scratch
 
 
 @lru_cache(maxsize=1)
@@ -41,6 +41,14 @@ class Chunk(NamedTuple):
             table=self.table.slice(start, rows),
             locate=lambda row: self.locate(start + row),
             written={name: text.slice(start, rows) for name, text in self.written.items()},
+        )
+
+    def taken(self, rows: Indices) -> Chunk:
+        places = buffers.from_numpy(rows)
+        return self._replace(
+            table=self.table.take(places),
+            locate=lambda row: self.locate(int(rows[row])),
+            written={name: text.take(places) for name, text in self.written.items()},
         )
 
 

@@ -17,6 +17,7 @@ from streamblr.design.missing import MissingValues
 from streamblr.errors import UsageError
 from streamblr.inference.priors import Prior
 from streamblr.summaries.forgetting import Forgetting, HalfLife
+from streamblr.summaries.window import Duration, Window
 
 MAX_COEFFICIENTS = 4_096
 MAX_LEVELS = 20_000_000
@@ -94,6 +95,7 @@ class Settings:
     max_levels: int = MAX_LEVELS
     every_other: bool = False  # whether the features are whatever other columns the first data had
     where: str | None = None
+    window: Window | None = None
 
     @classmethod
     def of(
@@ -109,6 +111,7 @@ class Settings:
         time: str | None = None,
         intercept: bool = True,
         half_life: HalfLife = None,
+        window: Duration = None,
         max_coefficients: int = MAX_COEFFICIENTS,
         max_levels: int = MAX_LEVELS,
         max_groups: int = MAX_GROUPS,
@@ -142,6 +145,7 @@ class Settings:
             time=time,
             intercept=bool(intercept),
             forgetting=forgetting,
+            window=Window.parse(window),
             prior=Prior(**prior),
             max_coefficients=max_coefficients,
             max_levels=max_levels,
@@ -151,17 +155,21 @@ class Settings:
         )
 
     def to_state(self) -> dict[str, Any]:
-        return vars(self) | {"forgetting": vars(self.forgetting), "prior": self.prior.arguments()}
+        window = self.window and self.window.seconds
+        return vars(self) | {"forgetting": vars(self.forgetting), "prior": self.prior.arguments(), "window": window}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Settings:
         values = {name: as_tuples(value) for name, value in state.items()}
         values.update(forgetting=Forgetting(**state["forgetting"]), prior=Prior(**state["prior"]))
+        values["window"] = Window(state["window"]) if state.get("window") else None
         return cls(**values)
 
     def __post_init__(self) -> None:
-        if self.forgetting.timed != (self.time is not None):
-            raise UsageError("`time=` and a `half_life=` that is a duration, such as 7d, go together.")
+        if self.window and self.forgetting.counts_rows:
+            raise UsageError("`window=` cannot be combined with a `half_life=` in rows. Give a duration, such as 7d.")
+        if (self.forgetting.timed or self.window is not None) != (self.time is not None):
+            raise UsageError("`time=` goes with a `window=`, or a `half_life=` that is a duration such as 7d.")
         if self.where is not None:
             condition_of(self.where)
         for limit in _LIMITS:
@@ -205,6 +213,7 @@ class Settings:
             "target": self.target_names if plain else None,
             "features": [term[0][0] for term in self.terms] if plain and self.terms is not None else None,
             "half_life": str(self.forgetting) if self.forgetting else None,
+            "window": self.window and str(self.window),
         }
         options |= {
             name: getattr(self, name)
@@ -231,6 +240,8 @@ class Settings:
                 same = same_meaning(value, self.where)
             elif option == "half_life":
                 same = Forgetting.parse(value) == self.forgetting
+            elif option == "window":
+                same = Window.parse(value) == self.window
             elif option == "categorical":
                 same = set(map(folded, _names(option, value))) <= set(map(folded, [*categories, *self.categorical]))
             elif option in ("target", "features"):
@@ -254,7 +265,7 @@ class Settings:
                 "none" if text is None else f"{text!r:.300}" for text in (self.where, other.where)
             )
             raise UsageError(f"Cannot merge models that differ in `where=`: {filters}. Fit them alike.")
-        for name in ("targets", "terms", "bars", "weight", "by", "time", "intercept", "forgetting", "prior"):
+        for name in ("targets", "terms", "bars", "weight", "by", "time", "intercept", "forgetting", "window", "prior"):
             mine, theirs = getattr(self, name), getattr(other, name)
             if name == "terms":
                 if mine is None or theirs is None:

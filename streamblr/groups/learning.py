@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -106,7 +105,7 @@ def _learn_one(store: GroupStore, key: str, event: Event) -> None:
         stack, group = store.find(key)
         x, _ = stack.encoder.encode(event)
     y = event.targets[0] if len(event.targets) == 1 else event.targets
-    stack.posterior.update(x, y, event.weight, None if math.isnan(event.time) else event.time, group)
+    stack.posterior.update(x, y, event.weight, event.time if store.design.settings.forgetting.timed else None, group)
 
 
 def require_no_measurements(store: GroupStore, events: Sequence[Event]) -> None:

@@ -19,7 +19,7 @@ def require_same_columns(mine: Design, theirs: Design) -> None:
             raise UsageError(f"Cannot merge models in which {name!r} is a {column.kind} and a {other.kind}.")
 
 
-def _reordered(rows: NamedSummary, theirs: Design, mine: Design) -> NamedSummary:
+def reordered(rows: NamedSummary, theirs: Design, mine: Design) -> NamedSummary:
     """Rows that were summarised under `theirs`, with the terms in the order of `mine`."""
     places = {tuple(factor.source for factor in term.factors): i for i, term in enumerate(theirs.terms)}
     order = [places[tuple(factor.source for factor in term.factors)] for term in mine.terms]
@@ -31,13 +31,13 @@ def _reordered(rows: NamedSummary, theirs: Design, mine: Design) -> NamedSummary
     spans, width = theirs.spans(rows.levels), rows.summary.width
     columns = [*(i for place in order for i in spans[place]), *range(width - len(mine.targets), width)]
     levels = [by_term[theirs.terms[place]] for place in order if theirs.terms[place].categorical]
-    return NamedSummary(rows.keys, levels, rows.summary.extended(np.argsort(columns), width))
+    return NamedSummary(rows.keys, levels, rows.summary.extended(np.argsort(columns), width), rows.skipped)
 
 
 def merged(mine: GroupStore, theirs: GroupStore) -> GroupStore:
     store, theirs = mine.copy().keeping_apart(theirs.apart), theirs.keeping_apart(mine.apart)
     for rows in theirs.named_summaries():
-        store.absorb(_reordered(rows, theirs.design, mine.design), "The merged model")
+        store.absorb(reordered(rows, theirs.design, mine.design), "The merged model")
     store.spellings |= store.respelled([text for texts in theirs.spellings.values() for text in texts])
     store.from_events = theirs.from_events | store.from_events
     store.skipped += theirs.skipped

@@ -32,7 +32,7 @@ from streamblr.runtime.blas import serial_blas
 from streamblr.runtime.interrupts import finish
 from streamblr.runtime.lazy import cached_property
 from streamblr.summaries import large
-from streamblr.summaries.summary import FADED, Summary
+from streamblr.summaries.summary import Summary
 
 log = logging.getLogger("streamblr")
 
@@ -57,10 +57,10 @@ class GroupStore:
     from_events: dict[tuple[str, str], str] = field(default_factory=dict)
 
     @classmethod
-    def empty(cls, design: Design, skipped: Skipped) -> GroupStore:
+    def empty(cls, design: Design, skipped: Skipped | None = None) -> GroupStore:
         grouped = design.settings.by is not None
         stack = Stack.empty(design, frozenset(), 0 if grouped else 1)
-        return cls(design, [stack], {} if grouped else {"": Place(0, 0)}, skipped)
+        return cls(design, [stack], {} if grouped else {"": Place(0, 0)}, skipped or Skipped())
 
     def to_state(self) -> dict[str, Any]:
         return {
@@ -100,12 +100,12 @@ class GroupStore:
     def pools(self) -> bool:
         return self.stacks[0].posterior.pools
 
-    def _gathered(self, *, anew: bool = False) -> GroupStore:
+    def _gathered(self) -> GroupStore:
         """This store or, if its groups are to be pooled and lie in several stacks, a copy with them all in one.
 
         Where one stack would pass a limit they stay as they are, and each stack is pooled by itself.
         """
-        if not self.pools or (len(self.stacks) == 1 and not anew):
+        if not self.pools or len(self.stacks) == 1:
             return self
         design, features = self.design, self.features()
         try:
@@ -164,6 +164,12 @@ class GroupStore:
     @property
     def rows(self) -> int:
         return sum(stack.posterior.n_rows for stack in self.stacks)
+
+    @property
+    def dense_bytes(self) -> int:
+        """About what its groups would take in a checkpoint, over the levels of them all."""
+        width = len(self.features().ties)
+        return 4 * self.design.settings.forgetting.views * len(self.places) * width**2
 
     def find(self, key: str) -> tuple[Stack, int]:
         """The stack of a key and its group there. An unseen key gets the prior."""
@@ -313,20 +319,3 @@ class GroupStore:
             self.stacks[before.stack].posterior.clear(before.group)
             self.stacks.append(stack)
             self.places[key] = Place(len(self.stacks) - 1, 0)
-
-    def without(self, row: NamedSummary) -> GroupStore:
-        """A copy without a single row that was absorbed, and without any level or group that only it had."""
-        store = self.copy()
-        store.skipped -= row.skipped
-        for key in map(self.key, row.keys):
-            stack, group = store.find(key)
-            before, levels = stack.posterior.summary(slice(group, group + 1))[0, FADED], stack.features.spelled
-            after = before.without(extended(self.design, row.summary, row.levels, levels)[0, FADED])
-            used = after.squares(centred=False) > 1e-12 * before.squares(centred=False)
-            if after.rows or self.design.settings.by is None:
-                store.give_own_stack(key, *trimmed(self.design, after[None, None], levels, used))
-            else:
-                stack.posterior.clear(group)
-                del store.places[key]
-                store.spellings.pop(key, None)
-        return store._gathered(anew=True)

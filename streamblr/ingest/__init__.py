@@ -8,8 +8,8 @@ import signal
 import threading
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, Literal
 
 from streamblr.checkpoint import Writer
 from streamblr.design.columns import Kind, listing
@@ -19,14 +19,16 @@ from streamblr.inference.priors import Stated
 from streamblr.ingest.checkpointer import Checkpointer, Counts, OnProgress, Stopped
 from streamblr.ingest.pipeline import Pipeline
 from streamblr.ingest.recorder import log
+from streamblr.ingest.restart import anew, restarted, still_holds
 from streamblr.ingest.watch import watch as keep_watching
 from streamblr.io.files import File
 from streamblr.io.opening import TEXT_OPTIONS
 from streamblr.io.prior_file import PriorFile, prior_arguments
 from streamblr.io.skipping import may_match
-from streamblr.io.sources import Input, Sources, discover
+from streamblr.io.sources import Found, Input, Sources, discover
 from streamblr.model import Model
 from streamblr.summaries.forgetting import HalfLife
+from streamblr.summaries.window import Duration
 
 __all__ = ["fit"]
 
@@ -59,14 +61,8 @@ def _deferred_signals(stop: threading.Event) -> Iterator[None]:
         signal.raise_signal(received[0])
 
 
-def _starting_model(writer: Writer | None, restart: bool, options: dict[str, Any]) -> Model:
-    if writer is not None and restart:
-        if not options.keys() & {"target", "formula"}:
-            raise UsageError(
-                "`restart=True` discards the checkpoint with its settings, so give `target=` or `formula=` again."
-            )
-        writer.discard()
-    if writer is None or restart or (stored := writer.load()) is None:
+def _starting_model(writer: Writer | None, options: dict[str, Any]) -> Model:
+    if writer is None or (stored := writer.load()) is None:
         return Model(**options)
     model = Model.from_checkpoint(stored)
     columns = model.design.columns if model.design else {}
@@ -81,8 +77,7 @@ def _starting_model(writer: Writer | None, restart: bool, options: dict[str, Any
 def _in_reading_order(sources: list[Input], model: Model) -> list[Input]:
     """Each file once, sorted by path. Where age counts rows, they stay in the order in which they were named."""
     files = list({source.path: source for source in sources if isinstance(source, File)}.values())
-    forgetting = model.settings.forgetting
-    if not forgetting or forgetting.timed:
+    if not model.settings.forgetting.counts_rows:
         files.sort(key=lambda file: file.path)
     return files + [source for source in sources if not isinstance(source, File)]
 
@@ -119,6 +114,7 @@ def fit(
     noise_precision: Stated = None,
     ard: bool | None = None,
     half_life: HalfLife = None,
+    window: Duration = None,
     time: str | None = None,
     missing_values: MissingWords = None,
     max_coefficients: int | None = None,
@@ -131,6 +127,7 @@ def fit(
     threads: int | None = None,
     checkpoint_every: float | None = None,
     restart: bool = False,
+    deleted: Literal["keep", "drop"] | None = None,
     count_duplicates: bool = False,
     allow_missing: bool = False,
     watch: bool = False,
@@ -144,40 +141,50 @@ def fit(
     is None keeps the checkpoint's setting, or else the default.
     The checkpoint is saved every `checkpoint_every` seconds (by default 10), at the end, after an error, and
     on SIGINT or SIGTERM. With a Dask `client`, its workers read the files. With `watch`, new files are read
-    as they land. Setting `stop` ends the run early. Messages go to the logger 'streamblr'.
+    as they land. `deleted` says whether the rows of counted files that have left the sources are to `'keep'` or
+    to `'drop'`, and is remembered. Setting `stop` ends the run early. Messages go to the logger 'streamblr'.
     """
     given = {name: value for name, value in locals().items() if value is not None}
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 1024):
         raise UsageError(f"`threads=` must be from 1 to 1,024, not {threads!r}.")
     if checkpoint_every is not None and not checkpoint_every >= 0:
         raise UsageError(f"`checkpoint_every=` must be 0 or more seconds, not {checkpoint_every!r}.")
+    if deleted not in (None, "keep", "drop"):
+        raise UsageError(f"`deleted=` must be 'keep' or 'drop', not {deleted!r:.60}.")
     options = prior_arguments({name: given[name] for name in inspect.signature(Model).parameters if name in given})
     text = {name: given[name] for name in TEXT_OPTIONS if name in given}
-    stop = stop or threading.Event()
+    reading = {"count_duplicates": count_duplicates}
+    stop, counts = stop or threading.Event(), Counts()
     with ExitStack() as stack:
         writer = None if checkpoint is None else stack.enter_context(Writer(checkpoint))
-        model = _starting_model(writer, restart, options)
-        ledger, named_features = model.ledger, model.settings.terms is not None
-        if not text.items() <= ledger.options.items():
-            ledger.unfinished = None
-        ledger.options |= text | ({"allow_missing": True} if allow_missing else {})
+        model = restarted(writer, options, text | reading) if writer and restart else _starting_model(writer, options)
+        if writer and not restart and writer.has_staged():
+            log.info(f"A restart of {writer.name} is unfinished. To go on with that, pass `restart=True` again.")
         ignored = set() if writer is None else {writer.place.path, os.path.abspath(writer.name)}
+        date_format = date_format or model.ledger.options.get("date_format")
 
-        def find() -> list[Input]:
-            found = discover(sources, known=ledger.paths, ignored=ignored, may_be_empty=watch, quiet=watch)
+        def find() -> tuple[Found, list[Input]]:
+            found = discover(sources, known=model.ledger.paths, ignored=ignored, may_be_empty=watch, quiet=watch)
             if found.passed_over and not watch:
                 log.info(f"Passed over files that are not tables: {listing(found.passed_over, 5)}.")
             every = _in_reading_order(found.sources, model)
-            wanted = [one for one in every if may_match(model.settings, one, ledger.options.get("date_format"))]
-            checkpointer.counts.ruled_out = len(every) - len(wanted)
-            return wanted
+            wanted = [one for one in every if may_match(model.settings, one, date_format)]
+            counts.ruled_out = len(every) - len(wanted)
+            return found, wanted
 
-        checkpointer = Checkpointer(model, writer, checkpoint_every, stop, on_progress)
-        inputs = find()
+        found, inputs = find()
+        if restart and not still_holds(model, inputs):
+            model = anew(model, options)
+        ledger, named_features = model.ledger, model.settings.terms is not None
+        if not text.items() <= ledger.options.items():
+            ledger.unfinished = None
+        checkpointer = Checkpointer(model, writer, counts, checkpoint_every, stop, on_progress)
+        checkpointer.changed = ledger.options.get("deleted") != (deleted or ledger.options.get("deleted"))
+        ledger.options |= text | {name: given[name] for name in ("allow_missing", "deleted") if given.get(name)}
         piped = not all(isinstance(source, File) for source in inputs)
         if watch and piped:
             raise UsageError("`watch=True` needs files or folders, since a pipe cannot be read again.")
-        pipeline = Pipeline(checkpointer, threads, client, count_duplicates, watch)
+        pipeline = Pipeline(checkpointer, threads, client, count_duplicates)
         checkpointer.may_save = not piped  # a pipe cannot be resumed, so such a run counts wholly or not at all
         if writer is not None and not piped:
             stack.enter_context(_deferred_signals(stop))
@@ -185,20 +192,24 @@ def fit(
             if watch:
                 keep_watching(pipeline, find)
             else:
-                pipeline.read(inputs)
+                pipeline.read(found, inputs)
             checkpointer.refuse_all_filtered()
             checkpointer.refuse_mostly_missing()
-            checkpointer.may_save = True
+            checkpointer.may_save = finished = True
         except Stopped:
-            pass
+            finished = False
+            model.contents.catch_up(checkpointer.reader)
         except (DataError, OSError, CancelledError):
-            checkpointer.save()
+            with suppress(DataError):  # the first error is the one to report
+                checkpointer.save()
             raise
-        checkpointer.save()
+        checkpointer.save(finished=finished)
         if not named_features and model.design is not None:
             names = [term.name for term in model.design.terms]
             log.info(f"Features, by default every other column: {listing(names, 100)}.")
-        log.info(str(checkpointer.counts))
+        log.info(str(counts))
+        if window_of_model := model.settings.window:
+            log.info(f"The window of {window_of_model} holds {model.n_rows:,} rows.")
         _explain_missing_levels(model, checkpointer.counts)
         model.report_unused_prior()
     return model

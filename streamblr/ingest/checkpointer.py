@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from streamblr.checkpoint import Writer
 from streamblr.design.filters import no_row_passes
+from streamblr.design.named_summary import Skipped
 from streamblr.errors import DataError
+from streamblr.ingest import restart
 from streamblr.ingest.tasks import FileProgress
-from streamblr.io.tail import Tail
+from streamblr.io.files import File
+from streamblr.io.filesystem import is_same_stamp
+from streamblr.ledger.rereading import Reader
 from streamblr.model import Model
+
+log = logging.getLogger("streamblr")
 
 DEFAULT_INTERVAL = 10.0
 # By default the interval stretches, so that saving takes at most this share of a run.
@@ -29,6 +37,10 @@ class Stopped(Exception):
     """The run was asked to stop."""
 
 
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 @dataclass
 class Counts:
     """What a run has entered in the model: files, then rows."""
@@ -40,12 +52,21 @@ class Counts:
     rows: int = 0
     skipped: int = 0
     filtered: int = 0
+    dropped_files: int = 0
+    dropped_rows: int = 0
+
+    def add(self, rows: int, skipped: Skipped) -> None:
+        self.rows += rows
+        self.skipped += skipped.rows
+        self.filtered += skipped.filtered
 
     def __str__(self) -> str:
         def files(count: int) -> str:
-            return "1 file" if count == 1 else f"{count:,} files"
+            return counted(count, "file")
 
         parts = [f"Read {self.rows:,} new rows from {files(self.read)}"]
+        if self.dropped_files:
+            parts.append(f"took out {self.dropped_rows:,} rows of {files(self.dropped_files)} gone or replaced")
         if self.skipped:
             parts.append(f"skipped {self.skipped:,} rows with a missing value")
         if self.filtered:
@@ -64,14 +85,19 @@ class Checkpointer:
         self,
         model: Model,
         writer: Writer | None,
+        counts: Counts,
         every: float | None,
         stop: threading.Event,
         on_progress: OnProgress | None,
     ) -> None:
         self.model, self._writer, self._every, self.stop, self._on_progress = model, writer, every, stop, on_progress
-        self.counts = Counts()
+        self.counts = counts
         self.reading: FileProgress | None = None  # the input in progress
+        self.current: File | None = None  # the file that an error belongs to
+        self.reader: Reader | None = None
         self.bytes_done = self.bytes_due = 0
+        self._owed = 0  # bytes that have yet to replace some that were taken out, before the model is worth saving
+        self._said: set[str] = set()
         self.changed = False  # since the last save
         self.may_save = True
         self._before = model.n_rows, model.n_skipped
@@ -84,6 +110,35 @@ class Checkpointer:
     def check(self) -> None:
         if self.stop.is_set():
             raise Stopped
+
+    def say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            log.info(message)
+
+    @contextmanager
+    def unsaved(self) -> Iterator[None]:
+        before, self.may_save = self.may_save, False
+        try:
+            yield
+        finally:
+            self.may_save, self.reading = before, None
+
+    @contextmanager
+    def removing(self, size: int) -> Iterator[None]:
+        """Around taking out files of this size."""
+        rows, skipped = self.model.n_rows, self.model.n_skipped
+        yield
+        self._before = self._before[0] + self.model.n_rows - rows, self._before[1] + self.model.n_skipped - skipped
+        self.changed, self._owed = True, self._owed + size
+
+    def entered(self, size: int) -> None:
+        self.changed, self._owed = True, max(0, self._owed - size)
+
+    def caught_up(self) -> None:
+        """Every source has been read."""
+        self.model.contents.catch_up(self.reader)
+        self._owed = 0
 
     def _totals(self) -> tuple[int, int]:
         """The rows used and skipped, in the model and so far in the input in progress."""
@@ -120,24 +175,33 @@ class Checkpointer:
     def resumed(self, fresh: FileProgress) -> FileProgress:
         """The saved reading of the same file as it was then, or else the fresh one."""
         saved = self.model.ledger.unfinished
-        same = saved is not None and (saved.path, saved.stamp) == (fresh.progress.path, fresh.progress.stamp)
+        same = (
+            saved is not None and saved.path == fresh.progress.path and is_same_stamp(saved.stamp, fresh.progress.stamp)
+        )
         return FileProgress(saved) if saved and same else fresh
 
     def drop_unfinished(self) -> None:
         self.changed |= self.model.ledger.unfinished is not None
         self.reading = self.model.ledger.unfinished = None
 
-    def save(self) -> None:
-        """Write the checkpoint, if there is anything new that may be kept."""
+    def save(self, *, finished: bool = False) -> None:
+        """Write the checkpoint, if there is anything new that may be kept. A restart waits until `finished`."""
+        if publishing := finished and restart.is_staged(self.model):
+            restart.finish(self.model)
+            self.changed = True
         if (reading := self.reading) is not None:
             # After an unended last line a file can only be finished, since the cursor stays before that line.
-            resumable = reading.tail is Tail.NONE and bool(reading.progress.cursor)
+            resumable = reading.last_line is None and bool(reading.progress.cursor)
             self.changed |= resumable or self.model.ledger.unfinished is not None
             self.model.ledger.unfinished = reading.progress if resumable else None
         started = time.monotonic()
-        if self._writer is not None and self.changed and self.may_save and not self._mostly_missing():
-            self._writer.save(self.model.to_checkpoint())
+        if self._writer and self.changed and self.may_save and not self._owed and not self._mostly_missing():
+            self.model.contents.catch_up(self.reader)
+            save = self._writer.stage if restart.is_staged(self.model) else self._writer.save
+            save(self.model.to_checkpoint())
             self.changed = False
+            if publishing:
+                self._writer.drop_staged()
         self._schedule(time.monotonic() - started)
 
     def tick(self) -> None:
@@ -153,6 +217,7 @@ class Checkpointer:
 
     def idle(self) -> None:
         """With nothing to read, a cheap save delays nothing, so it need not wait for the default interval."""
-        if self._every is None and self._next_save - time.monotonic() <= DEFAULT_INTERVAL:
-            self.save()
+        is_cheap = self._every is None and self._next_save - time.monotonic() <= DEFAULT_INTERVAL
+        if is_cheap or restart.is_staged(self.model):
+            self.save(finished=bool(self.model.n_rows))
         self.tick()

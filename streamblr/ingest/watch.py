@@ -9,21 +9,28 @@ from streamblr.errors import DataError
 from streamblr.ingest.pipeline import Pipeline
 from streamblr.ingest.recorder import log
 from streamblr.io.files import File
+from streamblr.io.sources import Found
 from streamblr.io.unreadable import Unreadable
 
 _POLL_SECONDS = 0.5
 # A file is tried once it has been still for this long, or has kept changing for the second, as a log does.
 _STILL_SECONDS, _PATIENCE_SECONDS = 1.0, 5.0
+# A file that fails within this time of its last change is tried again, and does not end the run.
+_WRITING_SECONDS = 60.0
 
 
-def watch(pipeline: Pipeline, list_files: Callable[[], list[File]]) -> None:
+def _may_be_unfinished(file: File) -> bool:
+    return time.time() - file.modified < _WRITING_SECONDS
+
+
+def watch(pipeline: Pipeline, find: Callable[[], tuple[Found, list[File]]]) -> None:
     checkpointer = pipeline.checkpointer
     noticed: dict[str, float] = {}  # when each changing file was first passed over
     failed: dict[str, tuple[str, bool]] = {}  # the stamp at which a file failed, and whether it can only be waited for
 
     def is_ready(file: File) -> bool:
         stamp, incomplete = failed.get(file.path, ("", False))
-        if stamp == file.stamp and (incomplete or file.recently_changed):
+        if stamp == file.stamp and (incomplete or _may_be_unfinished(file)):
             return False
         now = time.time()
         if now - file.modified < _STILL_SECONDS and now - noticed.setdefault(file.path, now) < _PATIENCE_SECONDS:
@@ -31,22 +38,29 @@ def watch(pipeline: Pipeline, list_files: Callable[[], list[File]]) -> None:
         noticed.pop(file.path, None)
         return True
 
+    listed, last_read = set(checkpointer.model.ledger.paths), time.monotonic()
     while True:
         started = time.monotonic()
         try:
-            files = list_files()
+            found, files = find()
         except Unreadable as error:
             log.warning(f"Waiting: {error}")
-            files = []
+            found, files = Found(), []
         listing = time.monotonic() - started
+        ready = list(filter(is_ready, files))
+        waiting = {file.path for file in files}.difference(file.path for file in ready)
+        # Files that have left may be turning into others, as in a compaction, so those are given time to land.
+        is_rewriting = waiting - failed.keys() and not listed <= {file.path for file in files}
         try:
-            pipeline.read(list(filter(is_ready, files)))
+            if not is_rewriting or time.monotonic() - last_read > 2 * _PATIENCE_SECONDS:
+                listed, last_read = {file.path for file in files}, time.monotonic()
+                pipeline.read(found, ready, waiting)
         except DataError as error:
-            file = pipeline.current
+            file = checkpointer.current
             if (
                 file is None
                 or not checkpointer.may_save
-                or not (isinstance(error, Unreadable) or file.recently_changed)
+                or not (isinstance(error, Unreadable) or _may_be_unfinished(file))
             ):
                 raise
             if file.path not in failed:

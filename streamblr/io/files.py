@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import stat
-import time
 from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
@@ -14,7 +13,6 @@ from streamblr.io.partitions import Partition, partition_of
 from streamblr.io.unreadable import reading
 from streamblr.io.uris import is_remote
 
-_QUIET_SECONDS = 60.0
 _READ_AHEAD = 8 << 20
 
 
@@ -28,7 +26,6 @@ class File:
     modified: float = 0.0
     partition: Partition = ()
     query: str = ""
-    inode: int = 0
     target: str = ""  # for a symbolic link, the real path
     in_table: bool = False  # whether the log of a Delta table lists it
     schema: pa.Schema | None = field(default=None, repr=False, compare=False)  # of the Delta table that it lies in
@@ -38,11 +35,6 @@ class File:
     @property
     def remote(self) -> bool:
         return is_remote(self.path)
-
-    @property
-    def recently_changed(self) -> bool:
-        """Whether it may still be being written."""
-        return time.time() - self.modified < _QUIET_SECONDS
 
     def peek(self, size: int) -> bytes:
         with self.open() as stream:
@@ -72,7 +64,7 @@ class File:
 
 def local_file(path: str, status: os.stat_result, is_link: bool) -> File:
     target = os.path.realpath(path) if is_link else ""
-    return File(path, status.st_size, stamp_of(status), status.st_mtime, partition_of(path), "", status.st_ino, target)
+    return File(path, status.st_size, stamp_of(status), status.st_mtime, partition_of(path), "", target)
 
 
 def stamped_file(path: str, query: str) -> File | None:

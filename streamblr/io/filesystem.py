@@ -53,7 +53,18 @@ def locate(uri: str, query: str) -> tuple[FileSystem, str]:
 
 
 def stamp_of(status: os.stat_result) -> str:
-    return f"{status.st_size}:{status.st_mtime_ns}"
+    """The size and the time of modification alone would miss a file that took another's place, or was backdated."""
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}:{status.st_ino}"
+
+
+def is_same_stamp(earlier: str, now: str) -> bool:
+    """A checkpoint of format 1 holds only the size and the time of modification."""
+    return now == earlier or (earlier != "" and now.startswith(f"{earlier}:"))
+
+
+def is_unwritten_since(earlier: str, now: str) -> bool:
+    """For a file that has been open all along, which a new link or new permissions do not change."""
+    return earlier.split(":")[:2] == now.split(":")[:2]
 
 
 def remote_stamp(uri: str, query: str) -> tuple[str, int]:

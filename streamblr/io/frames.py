@@ -5,8 +5,8 @@ from itertools import chain, islice
 from typing import TypeVar
 
 from streamblr.design.columns import Column, matches
-from streamblr.design.named_summary import NamedSummary
 from streamblr.design.settings import Settings
+from streamblr.design.steps import SteppedSummary
 from streamblr.design.terms import Design
 from streamblr.io.arrow import Batches
 from streamblr.io.table import Unit
@@ -21,9 +21,9 @@ def over_units(function: Callable[[Unit], T], units: Iterator[Unit]) -> Iterator
     return thread_map(function, chain(first, units), None if len(first) > 1 else 1)
 
 
-def summarise(design: Design, table: Batches) -> NamedSummary:
-    total, units = NamedSummary.empty(design), table.units(design.columns, design.chunk_rows)
-    for part in over_units(lambda unit: NamedSummary.of(design, unit.chunks()), units):
+def summarise(design: Design, table: Batches) -> SteppedSummary:
+    total, units = SteppedSummary(), table.units(design.columns, design.chunk_rows)
+    for part in over_units(lambda unit: SteppedSummary.of(design, unit.chunks()), units):
         total.absorb(design, part, table.name)
     return total
 

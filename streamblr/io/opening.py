@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +13,7 @@ from streamblr.design.expressions import Factor
 from streamblr.design.settings import Settings
 from streamblr.design.terms import Design
 from streamblr.errors import DataError
+from streamblr.io import suffixes
 from streamblr.io.arrow import Batches
 from streamblr.io.files import File
 from streamblr.io.parquet import Parquet
@@ -70,7 +70,7 @@ def _open(source: File | Pipe, options: Mapping[str, Any], hints: Sequence[str])
             raise EOFError("it is empty")
         if magic.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             raise DataError(f"{source.path} is a spreadsheet or a ZIP archive. Save or unpack it as CSV.")
-        if re.search(r"(?i)\.(parquet|parq|pq|arrows?|feather|ipc)$", source.path):
+        if suffixes.TYPED.search(source.path):
             raise OSError("it does not start like a Parquet or Arrow file")
         from streamblr.io.text import TextOptions
         from streamblr.io.text.reader import Text

@@ -36,7 +36,7 @@ Input = Any
 # What a user names: a path, a glob, a URI, '-' or a table, or several of them.
 Sources = object
 
-_MAGIC = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
+TYPED_MAGIC = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 
 
 class Found:
@@ -88,7 +88,7 @@ class _Finder:
         if suffixes.SPARK_JSON.search(name):
             return file.size > 0  # Spark writes an empty file for a task without rows
         with reading(file.path):
-            if file.peek(8).startswith(_MAGIC):  # Hive and Athena write tables without a suffix
+            if file.peek(8).startswith(TYPED_MAGIC):  # Hive and Athena write tables without a suffix
                 return True
         self.found.passed_over.append(file.path)
         return False
@@ -97,7 +97,7 @@ class _Finder:
         """Files that end in `suffix` are data, whatever it is."""
         files = sorted({file.path: file for file in listed.files}.values(), key=_order)
         data = [file for file in files if (suffix and file.path.endswith(suffix)) or self._is_data(file)]
-        data = without_empty_logs(data)
+        data = without_empty_logs(data, self.known)
         if not data and listed.met_table:
             self.empty_tables.append(name)
         elif not data and not self.may_be_empty:

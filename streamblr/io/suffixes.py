@@ -7,9 +7,10 @@ _TEXT = rf"\.(csv|tsv|jsonl|ndjson){_PACKED}"
 _ROTATION = rf"[._-]\d[\d._:T-]*{_PACKED}"
 
 DATA = re.compile(rf"(?i)(\.(parquet|parq|pq|arrows?|feather|ipc)|{_TEXT})$")
+TYPED = re.compile(r"(?i)\.(parquet|parq|pq|arrows?|feather|ipc)$")
 TEXT = re.compile(rf"(?i){_TEXT}({_ROTATION})?$")
-# As in a.csv.1 or a.jsonl-20240101.gz. The group is the suffix of the log itself.
-ROTATED = re.compile(rf"(?i)({_TEXT}){_ROTATION}$")
+# As in a.csv.1 or a.jsonl-20240101.gz.
+ROTATED = re.compile(rf"(?i){_TEXT}{_ROTATION}$")
 # Other .json files are more often a prior, a schema or settings than a table.
 SPARK_JSON = re.compile(r"^part-\d{5,}.*\.json(\.(gz|bz2|zst))?$")
 UNFINISHED = re.compile(r"(?i)(\.(tmp|temp|part|partial|crdownload|lock|bak)|~)$")

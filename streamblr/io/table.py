@@ -101,6 +101,7 @@ class Table(ABC):
     grows = False  # whether rows can be appended to a file of this format
     plain = False  # whether a cursor's offset is an offset in the file
     stop: int | None = None  # the offset at which text is taken to end
+    text: tuple[str, int] | None = None  # the digest and the size of a packed text, once it has been read to its end
     rows = 0  # where that is known without reading them
     random_access = False  # whether a unit holds no rows, and can be sent to another machine
     missing_values: tuple[str, ...] | None = None

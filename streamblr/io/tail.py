@@ -7,6 +7,5 @@ class Tail(StrEnum):
     """What became of a text file's last line, if no line end followed it."""
 
     NONE = "none"
-    CUT = "cut"  # half a row, so not read
-    WAITING = "waiting"  # a whole row so far, but the file is being written
-    COUNTED = "counted"
+    CUT = "cut"  # not a whole row, so not counted
+    COUNTED = "counted"  # in a part of its own, which is taken back if the line becomes longer

@@ -76,6 +76,15 @@ def _reordered(rows: KeyedRows, theirs: Design, mine: Design) -> KeyedRows:
     return rows if (np.diff(columns) > 0).all() else KeyedRows(rows.labels, rows.summary.reordered(columns))
 
 
+def reordered(rows: NamedSummary, theirs: Design, mine: Design) -> NamedSummary:
+    """Rows that were summarised under `theirs`, with the terms in the order of `mine`."""
+    if rows.keys:
+        return merging.reordered(rows, theirs, mine)
+    result = NamedSummary.empty(mine, rows.skipped)
+    result.parts = tuple(_reordered(part, theirs, mine) for part in rows.parts)
+    return result
+
+
 def merged(mine: Store, theirs: Store) -> Store:
     """Two models' rows in one store."""
     if theirs.rows:

@@ -112,16 +112,6 @@ class KeyedStore:
             epoch = Epoch(self.design, self.apart, parts)
         finish(self._commit, epoch, self.skipped + skipped)
 
-    def without(self, row: NamedSummary) -> KeyedStore | GroupStore:
-        """A copy without a single row that was absorbed."""
-        skipped = self.skipped - row.skipped
-        if self.rows == row.rows:
-            return GroupStore.empty(self.design, skipped)
-        rows = KeyedRows.merged(self.design, self.epoch.all_parts())
-        for part in row.as_keyed(self.design):
-            rows = rows.without(part)
-        return KeyedStore(Epoch(self.design, self.apart, (rows,)), skipped, dict(self.from_events))
-
     def _commit(self, epoch: Epoch, skipped: Skipped) -> None:
         self.epoch, self.skipped, self._answers = epoch, skipped, None
 

@@ -41,13 +41,19 @@ _FORMAT_SUFFIXES = re.compile(
 )
 
 
-def could_be_chance(design: Design, files: Iterable[File], open_file: OpenFile) -> bool:
+def could_be_chance(design: Design, files: Collection[File], open_file: OpenFile) -> bool:
     """Whether the used rows of these files are so few and coarse that another batch could hold the same ones.
 
     The chance is that of getting these rows again by drawing as many at random from among them, divided by ten for
     each different digit after the first in every value that occurs only once in its column. Above 1e-9, it could be.
+    The features may be a fixed grid, such as the hours of a day, so the targets in their order must pass too.
     """
-    return _are_coarse(rows for file in files for rows in _used_rows(design, open_file(file), design.modelled))
+
+    def rows_of(columns: Mapping[str, Column]) -> Iterator[_Rows]:
+        return (rows for file in files for rows in _used_rows(design, open_file(file), columns))
+
+    targets = {name: design.columns[name] for target in design.targets for name in target.inputs}
+    return _are_coarse(rows_of(design.modelled)) or _are_coarse(rows_of(targets), in_order=True)
 
 
 def are_twins(design: Design, a: File, b: File, open_file: OpenFile) -> bool:
@@ -161,22 +167,23 @@ class _Sample:
                 self.rows[key].times += count
 
 
-def _are_coarse(pieces: Iterable[_Rows]) -> bool:
+def _are_coarse(pieces: Iterable[_Rows], *, in_order: bool = False) -> bool:
     sample = _Sample()
     for rows in pieces:
         sample.add(rows)
         if len(sample.rows) >= _SURELY_DISTINCTIVE:
             break
-    return _is_likely(sample.rows.values())
+    return _is_likely(sample.rows.values(), in_order=in_order)
 
 
-def _is_likely(rows: Collection[_Row]) -> bool:
+def _is_likely(rows: Collection[_Row], *, in_order: bool = False) -> bool:
     """The rule of `could_be_chance`. No distribution gives these counts a higher probability than their own."""
     if len(rows) >= _SURELY_DISTINCTIVE:
         return False
     total = sum(row.times for row in rows)
-    log_chance = math.lgamma(total + 1)
-    log_chance += sum(row.times * math.log(row.times / total) - math.lgamma(row.times + 1) for row in rows)
+    log_chance = sum(row.times * math.log(row.times / total) for row in rows)
+    if not in_order:
+        log_chance += math.lgamma(total + 1) - sum(math.lgamma(row.times + 1) for row in rows)
     values: Counter[tuple[int, str]] = Counter()
     for row in rows:
         texts = [f"{number:.14e}".partition("e")[0] for number in row.numbers] + row.labels

@@ -180,18 +180,6 @@ class Cholesky:
         return Cholesky.of_shifted(update(top, values.T), mean)
 
     @serial_blas
-    def without(self, row: Cholesky) -> Cholesky:
-        """Take back the single row that `row` is the factor of. Neither may be a stack."""
-        result = self.copy()
-        result.cells[WEIGHT] -= row.weight
-        gap = self._gap(row)
-        share = row.weight / result.weight
-        result._move_centre(self.centre, -share * gap)
-        if self.width:
-            result.triangle[...] = triangles.downdate(self.triangle, np.sqrt(share * self.weight) * gap)
-        return result
-
-    @serial_blas
     def total(self) -> Cholesky:
         """The factor of the rows of a whole stack."""
         origin = self.mean[self.weight.argmax()]

@@ -40,6 +40,10 @@ class PackedFactors:
     def shape(self) -> tuple[int, ...]:
         return len(self._each), self.views
 
+    @property
+    def nbytes(self) -> int:
+        return 8 * len(self._each) * self.views * packed_count(self.width)
+
     def __iter__(self) -> Iterator[Array]:
         """Each group's packed cells."""
         return iter(self._each)

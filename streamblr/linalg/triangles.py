@@ -104,12 +104,3 @@ def spectrum(stack: Array, right: Array) -> tuple[Array, Array]:
         return found[0][None], found[1][None]
     directions, singular, _ = np.linalg.svd(stack)
     return singular**2, np.einsum("bij,bi->bj", directions, right) ** 2
-
-
-def downdate(triangle: Array, row: Array) -> Array:
-    """R with R'R = triangle'triangle - row row', for a `row` that was once absorbed. Singular is fine."""
-    norms = np.linalg.norm(triangle, axis=0)
-    norms[norms == 0] = 1.0
-    whitened = np.linalg.lstsq((triangle / norms).T, row / norms, rcond=1e-12)[0]
-    remainder = np.sqrt(max(0.0, 1.0 - float(whitened @ whitened)))
-    return triangle_of(triangle - np.outer(whitened, row) / (1.0 + remainder))

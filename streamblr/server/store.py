@@ -75,6 +75,7 @@ class Store:
     def __init__(self, writer: Writer, checkpoint_every: float) -> None:
         self._writer, self._every = writer, checkpoint_every
         self.model = self._load()
+        self.model.contents.start_run()
         journal, self._last, _ = self.model.ledger.journal or ("", 0, False)
         contents = journal_of(writer.place)
         known = contents is not None and contents.id == journal
@@ -219,6 +220,7 @@ class Store:
 
     async def _rebuild(self) -> None:
         self.model = await asyncio.to_thread(self._load)
+        self.model.contents.resume_run()
         assert self.model.ledger.journal is not None
         self._last = self.model.ledger.journal.last
         self._sound.set()

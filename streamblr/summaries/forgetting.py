@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -19,6 +20,16 @@ _SECONDS = {"ms": 1e-3, "s": 1, "sec": 1, "second": 1, "min": 60, "minute": 60, 
 _SECONDS |= {"d": 86400, "day": 86400, "w": 604800, "week": 604800}
 
 
+def seconds_in(duration: object) -> float:
+    """Of a timedelta, or of text such as '36h' or '7 days'. NaN for anything else."""
+    with suppress(KeyError, TypeError, ValueError):
+        if isinstance(duration, timedelta | np.timedelta64):
+            return float(np.timedelta64(duration) / np.timedelta64(1, "s"))
+        if isinstance(duration, str) and (match := re.fullmatch(r"([\d.]+) *([a-z]+)", duration.strip().lower())):
+            return float(match[1]) * _SECONDS[match[2] if match[2] in ("s", "ms") else match[2].removesuffix("s")]
+    return math.nan
+
+
 @dataclass(frozen=True)
 class Forgetting:
     """`half_life` counts rows, or seconds when `timed`. Infinite means that nothing is forgotten."""
@@ -31,17 +42,9 @@ class Forgetting:
         """From a number of rows, a timedelta, or text such as '5000', '36h' or '7 days'."""
         if value is None:
             return cls()
-        timed = isinstance(value, timedelta | np.timedelta64)
-        try:
-            if isinstance(value, str) and (match := re.fullmatch(r"([\d.]+) *([a-z]+)", value.strip().lower())):
-                unit = match[2] if match[2] in ("s", "ms") else match[2].removesuffix("s")
-                length, timed = float(match[1]) * _SECONDS[unit], True
-            elif isinstance(value, timedelta | np.timedelta64):
-                length = float(np.timedelta64(value) / np.timedelta64(1, "s"))
-            else:
-                length = float(value)
-        except (KeyError, TypeError, ValueError):
-            length = math.nan
+        timed = not math.isnan(length := seconds_in(value))
+        with suppress(TypeError, ValueError):
+            length = length if timed else float(value)  # type: ignore[arg-type]
         if not length > 0:
             raise UsageError(
                 f"The half-life must be a positive number of rows or a duration such as 90s, 15min, 36h, "
@@ -54,6 +57,11 @@ class Forgetting:
 
     def __str__(self) -> str:
         return f"{self.half_life:,.12g} {'seconds' if self.timed else 'rows'}"
+
+    @property
+    def counts_rows(self) -> bool:
+        """Whether the order of the rows matters."""
+        return bool(self) and not self.timed
 
     @property
     def views(self) -> int:
@@ -93,7 +101,7 @@ class Forgetting:
         return earlier.merged(later)
 
     def require_mergeable(self) -> None:
-        if self and not self.timed:
+        if self.counts_rows:
             raise UsageError(
                 "Models whose half-life counts rows cannot be merged, because their rows have no common "
                 "order. Fit the shards with a half-life that is a duration on a time column."

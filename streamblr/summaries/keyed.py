@@ -159,18 +159,6 @@ class KeyedSummary:
         keys = [key[levels] for key, levels in zip(self.keys, kept, strict=True)]
         return KeyedSummary(self.origin, self.tally, keys, pairs), kept
 
-    @serial_blas
-    def without(self, row: KeyedSummary, levels: Sequence[int]) -> KeyedSummary:
-        """Take back the single row that `row` summarises, which had these levels. Not under forgetting."""
-        row = row._aligned(self.origin, 1.0)
-        keys = [key.without(level, own) for key, level, own in zip(self.keys, levels, row.keys, strict=True)]
-        codes = [[np.arange(len(key)), np.array([level])] for key, level in zip(keys, levels, strict=True)]
-        pairs = [
-            Pairs.merged([mine, own.scaled(-1.0)], list(zip(*both, strict=True)), mine.shape)
-            for mine, own, both in zip(self.pairs, row.pairs, combinations(codes, 2), strict=True)
-        ]
-        return KeyedSummary(self.origin, self.tally[FADED].without(row.tally[FADED])[None], keys, pairs)
-
     def reordered(self, columns: Indices) -> KeyedSummary:
         """With these columns in this order, the ones first."""
         tally = self.tally.extended(np.argsort(columns[1:]), len(columns) - 1) if self.tally.width else self.tally

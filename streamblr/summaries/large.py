@@ -31,7 +31,9 @@ def empty(width: int, groups: int, views: int) -> Summary:
 def from_state(state: dict[str, Any]) -> Summary:
     if not is_held_packed(len(state["counts"]), state["width"]):
         return Summary.from_state(state)
-    stack = Summary.uncounted(cast(Cholesky, PackedFactors.over(state["factor"], state["width"])))
+    stored = state["factor"]  # one array, if it has been through a checkpoint
+    factor = stored.copy() if isinstance(stored, PackedFactors) else PackedFactors.over(stored, state["width"])
+    stack = Summary.uncounted(cast(Cholesky, factor))
     stack.counts[...] = np.reshape(state["counts"], stack.counts.shape)
     return stack
 

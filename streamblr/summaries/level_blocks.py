@@ -14,7 +14,7 @@ import numpy as np
 
 from streamblr.linalg import gram
 from streamblr.linalg.arrays import Array, Indices, scratch
-from streamblr.linalg.triangles import downdate, triangle_of
+from streamblr.linalg.triangles import triangle_of
 from streamblr.summaries.summary import FADED
 
 ONES = 0  # the first column
@@ -204,20 +204,6 @@ class LevelBlocks:
     def __getitem__(self, levels: Indices) -> LevelBlocks:
         return replace(self, totals=self.totals[:, levels], pivots=self.pivots[:, levels], rows=self.rows[..., levels])
 
-    def without(self, level: int, row: LevelBlocks) -> LevelBlocks:
-        """Take back the single row that `row` holds, which was of this level."""
-        before = np.vstack([self.rows[..., level] * np.sqrt(self.pivots[:, level, None]), self.within])
-        after = downdate(triangle_of(before.copy()), row.only_row())
-        # A downdate leaves the square root of the rounding error in a direction that only that row had.
-        norms = 1e6 * np.linalg.norm(before[:, self.own, None], axis=0)
-        one = self.of_dense(
-            self.own, self.totals[:, level, None] - row.totals, after.T[self.own, :, None], norms, after
-        )
-        result = replace(self[np.arange(len(self))], within=one.within)
-        for mine, values in (result.totals, one.totals), (result.pivots, one.pivots), (result.rows, one.rows):
-            mine[..., level] = values[..., 0]
-        return result
-
     def scaled(self, keep: float) -> LevelBlocks:
         """Every row's weight multiplied by `keep`."""
         totals = self.totals.copy()
@@ -241,11 +227,6 @@ class LevelBlocks:
             return np.asarray(self.rows[..., levels].transpose(1, 0, 2) * np.sqrt(self.pivots[:, levels]))
 
         return triangle_of(np.vstack([*gram.factors_by_slice(rows, len(self), self.rows[..., 0].size), self.within]))
-
-    def only_row(self) -> Array:
-        """For a single row: that row times the root of its weight, up to its sign."""
-        rows = self.without_levels()
-        return np.asarray(rows[np.linalg.norm(rows, axis=1).argmax()])
 
     def factor_rows(self, mix: Array) -> Array:
         """(k, own, levels): the plain factor's rows, for the k columns that `mix` makes of these."""

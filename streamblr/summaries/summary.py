@@ -156,14 +156,6 @@ class Summary:
         counts[:, CLOCK] = self.clock.max(axis=0)
         return Summary(counts, Cholesky.stack([self.factor[:, view].total() for view in range(len(counts))]))[None]
 
-    def without(self, row: Summary) -> Summary:
-        """Take back the single row that `row` summarises. Neither may be a stack."""
-        if self.rows == 1:
-            return Summary.empty(self.width)
-        counts = self.counts.copy()
-        counts[:CLOCK] -= row.counts[:CLOCK]
-        return Summary(counts, self.factor.without(row.factor))
-
     def scaled(self, keep: Array) -> Summary:
         """Every row's weight and count multiplied by `keep`, which has this stack's shape."""
         counts = self.counts.copy()

@@ -179,7 +179,8 @@ def test_merge_unites_checkpoints(here):
     streamblr.fit(write(here / "more.parquet", houses(seed=1)), target="price", checkpoint="more.blr")
     run("merge", "more.blr", "m.blr", "--output", "m.blr")
     assert_same(streamblr.load("m.blr"), streamblr.fit("*.parquet", target="price"), rtol=1e-7)
-    assert "count them twice" in run("merge", "m.blr", "more.blr", "--output", "x.blr", code=1).stderr
+    run("merge", "m.blr", "more.blr", "--output", "x.blr")
+    assert_same(streamblr.load("x.blr"), streamblr.load("m.blr"))
     assert json.loads(run("verify", "m.blr", ".", "--json").stdout)["mean_digits"] > 10
     assert "MISMATCH" in run("verify", "m.blr", "more.parquet", code=1).stdout
 

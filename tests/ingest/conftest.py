@@ -22,3 +22,9 @@ def large(tmp_path_factory):
     csv.write_csv(table(700_000, 20), folder / "c.csv")
     feather.write_feather(table(1_200_000, 21), folder / "d.feather")
     return folder, streamblr.fit(folder, target="y", threads=1)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "data").mkdir()
+    return tmp_path / "data"

@@ -96,10 +96,10 @@ def test_watch_waits_for_files_being_written_and_admits_only_readers(tmp_path):
         assert shown(path)["rows"] == 10
         (folder / "a.parquet").write_bytes(whole)
         (folder / "log.csv").write_text("x0,x1,x2,y\n1,2,3,4\n2,3,4,5")
-        has(111)
-        with (folder / "log.csv").open("a") as log:
-            log.write("6\n")
         has(112)
+        with (folder / "log.csv").open("a") as log:
+            log.write("6\n3,4,5,6\n")
+        has(113)
     finally:
         process.terminate()
     errors = process.communicate()[1]

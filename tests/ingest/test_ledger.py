@@ -19,12 +19,6 @@ from streamblr.checks.verify import verify
 from streamblr.io.files import File
 
 
-@pytest.fixture
-def folder(tmp_path):
-    (tmp_path / "data").mkdir()
-    return tmp_path / "data"
-
-
 def fit(folder, **options):
     return streamblr.fit(folder, checkpoint=folder.parent / "m.blr", **{"target": "y"} | options)
 
@@ -57,7 +51,8 @@ def test_moved_touched_and_copied_files_are_known_by_content(folder, caplog, row
     age(b)
     shutil.copy(c, folder / "0-copy.parquet")
     assert_identical(fit(folder), before)
-    assert f"Skipped {folder / 'moved.parquet'}: it has the same content as {a}" in caplog.text
+    assert f"{folder / 'moved.parquet'} was counted as {a}" in caplog.text
+    assert f"Skipped {folder / '0-copy.parquet'}: it has the same content as {c}" in caplog.text
     assert fit(folder, count_duplicates=True).n_rows == 4 * rows
     assert fit(folder, count_duplicates=True).n_rows == fit(folder).n_rows == 4 * rows
 
@@ -86,7 +81,7 @@ def test_a_changed_file_is_refused_until_it_is_restored(folder, suffix):
     save(numbers(50))
     before = fit(folder)
     save(numbers(60, seed=1))
-    with pytest.raises(DataError, match=rf"a\.{suffix} has changed.*`restart="):
+    with pytest.raises(DataError, match=rf"a\.{suffix} has changed.*`deleted="):
         fit(folder)
     save(numbers(50))
     assert_identical(fit(folder), before)
@@ -140,12 +135,10 @@ def test_a_half_written_line_waits(folder, caplog):
     log.write_text("x,y\n1,2\n2,3\n3")
     assert fit(folder).n_rows == 2
     assert "line 4 is incomplete" in caplog.text
-    log.write_text("x,y\n1,2\n2,3\n3,4")
-    assert fit(folder).n_rows == 2
-    log.write_text("x,y\n1,2\n2,3\n3,45\n4,7")
-    assert fit(folder).n_rows == 3
-    age(log)
-    assert_same(fit(folder), fitted(pa.table({"x": [1, 2, 3, 4], "y": [2, 3, 45, 7]})), rtol=1e-7)
+    for last, count in ("3,4", 3), ("3,4e", 2), ("3,4e1\n4,7", 4):
+        log.write_text(f"x,y\n1,2\n2,3\n{last}")
+        assert fit(folder).n_rows == count
+    assert_same(fit(folder), fitted(pa.table({"x": [1, 2, 3, 4], "y": [2, 3, 40, 7]})), rtol=1e-7)
 
 
 @pytest.mark.parametrize("compress", [bytes, gzip.compress])
@@ -169,11 +162,14 @@ def append(path, text):
         file.write(text)
 
 
-def test_a_field_that_is_visibly_cut_waits_even_at_first_sight(folder):
+def test_an_unended_last_line_counts_at_any_age(folder):
     (folder / "log.csv").write_text(rows(0, 100) + "100,19")
-    assert fit(folder).n_rows == 100
-    (folder / "typed.csv").write_text(rows(200, 300).strip())
-    assert fit(folder).n_rows == 200
+    assert fit(folder).n_rows == 101
+    age(folder / "log.csv")
+    assert fit(folder, restart=True).n_rows == 101
+    (folder / "typed.csv").write_text("x,y\n1,2\n3,abc")
+    with pytest.raises(DataError, match="line 3, column 'y'"):
+        fit(folder)
 
 
 @pytest.mark.parametrize("rotated", ["2024.csv", "log1.csv"])

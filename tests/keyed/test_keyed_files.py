@@ -65,7 +65,7 @@ def test_a_kill_after_every_piece_changes_no_bit(folder, tmp_path, name, formula
     command = [sys.executable, "-c", KILLED_FIT, source, path, formula, str(half_life or "")]
     while len(forms) < 10 and (code := subprocess.run(command, timeout=120).returncode) == -signal.SIGKILL:
         if unfinished := streamblr.load(path).ledger.unfinished:
-            forms.append("keyed" if unfinished.summary.parts else "dense")
+            forms.append("keyed" if unfinished.summary.steps[0].parts else "dense")
     assert code == 0
     assert set(forms) == ({"dense", "keyed"} if formula == PLAIN else {"keyed"})
     assert_identical(streamblr.load(path), streamblr.fit(source, formula=formula, half_life=half_life, threads=1))

@@ -41,11 +41,6 @@ def test_inverses_and_solutions_are_unspoilt_by_a_singular_member(random, spy, c
     assert kernel.called == compiled
 
 
-def test_a_downdate_takes_a_row_back(random):
-    rows = random.normal(size=(30, 5)) * [1e-6, 1, 1, 1e6, 1]
-    assert_triangle(triangles.downdate(exact_triangle(rows), rows[-1]), exact_triangle(rows[:-1]))
-
-
 @pytest.mark.parametrize(("rows", "weakest"), [(400, 1.0), (400, 1e-7), (60, 1.0), (0, 1.0)])
 @pytest.mark.parametrize("size", [thresholds.SPECTRUM_GRAM_COLUMNS, thresholds.SPECTRUM_GRAM_COLUMNS + 1])
 def test_a_wide_spectrum_is_that_of_the_svd(size, rows, weakest):

@@ -58,7 +58,7 @@ def test_packed_groups_equal_square_ones_through_tables_events_and_a_checkpoint(
 
 def test_stopping_and_threads_change_no_bit(monkeypatch, tmp_path):
     packing(monkeypatch)
-    monkeypatch.setattr("streamblr.ingest.pipeline.SMALL_FILE", 0)
+    monkeypatch.setattr("streamblr.ingest.reading.SMALL_FILE", 0)
     monkeypatch.setattr("streamblr.io.parquet._UNIT_ROWS", 1)
     for i in range(2):
         write(tmp_path / f"data/{i}.parquet", table(3000, 20, i), row_group_size=700)

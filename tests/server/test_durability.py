@@ -7,7 +7,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pyarrow as pa
 import pytest
+from support import assert_same, fitted
 
 import streamblr
 
@@ -109,3 +111,19 @@ def test_rows_that_the_disk_refuses_are_not_learned(serve, tmp_path):
     resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (1, usual[1]))
     assert server.stop(signal.SIGTERM) == 1
     assert streamblr.load(path).n_rows == 4
+
+
+def test_a_backup_of_a_crashed_server_merges_with_its_later_self_and_the_window_slides(serve, tmp_path):
+    path, options = tmp_path / "m.blr", {"window": "3d", "time": "t", "ridge": 1}
+    streamblr.Model("y", ["x"], **options).save(path)
+    rows = [{"x": i % 5, "y": i % 7, "t": f"2024-01-{1 + i // 4:02}"} for i in range(24)]
+    for some, name in (rows[:14], "early.blr"), (rows[14:], "late.blr"):
+        server = serve(path)
+        for row in some:
+            assert server.update([row])[0] == 200
+        streamblr.load(path).save(tmp_path / name)
+        server.process.kill()
+        server.process.wait()
+    model = streamblr.load(tmp_path / "early.blr")
+    model.merge(streamblr.load(tmp_path / "late.blr"))
+    assert_same(model, fitted(pa.Table.from_pylist(rows[12:]), "y", ["x"], ridge=1))

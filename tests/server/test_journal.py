@@ -65,7 +65,7 @@ def test_merge_counts_the_journal_and_never_drops_it():
     assert run("merge", "old.blr", "--output", "m.blr") == 1
     assert count() == count("backup.blr") == 8
     assert run("merge", "old.blr", "m.blr", "--output", "m.blr") == 0
-    assert count() == 11
+    assert count() == 8
 
 
 def test_only_a_model_with_the_journals_rows_may_replace_the_checkpoint(folder):
@@ -73,7 +73,9 @@ def test_only_a_model_with_the_journals_rows_may_replace_the_checkpoint(folder):
         streamblr.load("old.blr").save("m.blr")
     streamblr.load("m.blr").save("m.blr")
     assert count() == 8
-    streamblr.load("old.blr").save("m.blr")
+    with pytest.raises(CheckpointError, match="lacks"):
+        streamblr.load("old.blr").save("m.blr")
+    streamblr.load("old.blr").save("m.blr", force=True)
     assert count() == 3
     assert not list(folder.glob("*journal*"))
 

@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import groupby, islice
 from operator import attrgetter
+from typing import Any
 
 import pyarrow as pa
 
 from streamblr.design.columns import Column
 from streamblr.io.compression import codec_of, unpacked
+from streamblr.io.digests import Digesting
 from streamblr.io.files import File
 from streamblr.io.pipes import Pipe
 from streamblr.io.table import Cursor, Locate, Selection, Table, Unit, Wanted
@@ -43,7 +45,13 @@ class Text(Table):
         # Where offsets in the text are offsets in the file, reading seeks, and ends at the size that was stamped.
         file = source if isinstance(source, File) and not codec and options.encoding.lower() in _UTF8 else None
         self.plain, self.stop = file is not None, file.size if file else None
-        open_stream = partial(file.open, sequential=True) if file else partial(unpacked, source, codec)
+
+        def open_stream() -> Any:
+            if file:
+                return file.open(sequential=True)
+            stream = unpacked(source, codec)
+            return Digesting(stream, partial(setattr, self, "text")) if codec and isinstance(source, File) else stream
+
         self._text = TextTable(open_stream, source.path, options, hints, reopenable=isinstance(source, File))
         super().__init__(source.path, self._text.names, source.partition, None)
 

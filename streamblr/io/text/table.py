@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 # Also an array, or objects below a line or two of something else, so that the error speaks of JSON.
 _JSON = re.compile(r'\ufeff?(?:\s*(?:\[\s*)?\{\s*(?:["}]|\Z)|(?:.*\n){1,3}\{ *"[^"]+" *:)')
 _TOTALS = re.compile(rb'[\s",;|]*(?:grand )?(?:totals?|sum)\b', re.IGNORECASE)
+_START_OF_A_VALUE = re.compile(r"(?i)[-+\d.,:/ $(][-+\d.,:/ eTAP]*|n|nu|nul|no|non|n/|t|tr|tru|f|fa|fal|fals")
 # A kind rests on at least this many cells where the file has them, and at most this many different ones.
 _FEWEST, _MOST = 20, 500
 _MOST_COLUMNS = 20_000
@@ -156,7 +157,21 @@ class TextTable:
         if start is None or start.offset < self._format.start.offset:
             start = self._format.start
         for data, line, end, terminated in self._stream.cuts(self._format.boundary, start, stop):
-            yield Piece(end, terminated, terminated or self._format.is_whole(data, line), plan, data, line)
+            whole = terminated or (self._format.is_whole(data, line) and not self._ends_in_half_a_value(plan, data))
+            yield Piece(end, terminated, whole, plan, data, line)
+
+    def _ends_in_half_a_value(self, plan: _Plan, data: Bytes) -> bool:
+        """Whether a last record's last cell is no value, and could be the start of one, as `1e` or `2024-0` could."""
+        if not isinstance(self._format, Delimited) or (name := self.header[-1]) not in plan.read_as:
+            return False
+        cells = self._format.sample(data, [name])[0]
+        if len(cells) != 1 or not _START_OF_A_VALUE.fullmatch(cells[0].as_py() or "-"):
+            return False
+        try:
+            plan.converters[list(plan.read_as).index(name)](cells)
+        except convert.BadCell:
+            return True
+        return False
 
     def _check_count(self, names: Sequence[str]) -> None:
         if len(names) > _MOST_COLUMNS:
