@@ -10,6 +10,7 @@ from support import COMMAND, assert_same, fitted, numbers, write
 
 import streamblr
 from streamblr import UsageError
+from streamblr.checks.verify import verify
 from streamblr.io.opening import open_table
 from streamblr.io.sources import file_at
 
@@ -47,6 +48,7 @@ def test_redirected_predictions_of_several_targets(lake, caplog):
     assert len(pd.read_csv(lake / "out.csv")) == 50
     assert streamblr.fit("lake", checkpoint="two.blr").n_rows == 50
     model.evaluate("lake")
+    assert not verify(streamblr.load("two.blr"), "lake").problems
     assert "out.csv holds streamblr's own predictions" in caplog.text
 
 
