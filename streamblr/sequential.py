@@ -48,6 +48,7 @@ _ARRAY, _FLOAT, _NO_TIME = np.ndarray, np.dtype(np.float64), math.nan
 _PLAIN = frozenset([float, int, bool, np.float64, np.float32, np.int64])
 _MOST_FEATURES = 32_768
 _SETTLINGS_BEFORE_REFRESHING = 4
+_MOST_SPARE_GROUPS = 1_024
 _FIRST = slice(0, 1)
 _EVERY = -1
 _new = tuple.__new__
@@ -136,7 +137,11 @@ class SequentialPosterior(Results):
             return False
         if self.pools:
             self._count_row()
-        if row_learning.learn_checked_row(*self._buffers, group, x, y, weight, _NO_TIME) != DONE:
+        status = row_learning.learn_checked_row(*self._buffers, group, x, y, weight, _NO_TIME)
+        if status == UNPREPARED and self.pools:  # as at most events, when the groups are many
+            self._solver.prepare(self._store, group)
+            status = row_learning.learn_checked_row(*self._buffers, group, x, y, weight, _NO_TIME)
+        if status != DONE:
             self._update_with_care(x, y, weight, None, group)
         return True
 
@@ -154,7 +159,10 @@ class SequentialPosterior(Results):
         if self._rows_left <= 0:
             if (rows := self.n_rows) >= self._solver.due:
                 finish(self._adopt, self._store, self._solver.with_new_population(self._store))
-            self._rows_left = self._solver.due - rows
+            left = self._solver.due - rows
+            if (relearning := self._solver.relearning) is not None:
+                left = min(left, relearning.give_time(rows))
+            self._rows_left = left
 
     def _update_with_care(
         self, x: Any, y: Any, weight: Any, time: Any, group: int
@@ -423,6 +431,10 @@ class SequentialPosterior(Results):
             self._keep_population()
         if self._quick and (moments := row_prediction.predict_quickly(self._cells, self._scratch, group, x))[3] >= 0:
             return _new(Prediction, moments)
+        if self._quick and self._solver.population:
+            self._solver.prepare(self._store, group)
+            if (moments := row_prediction.predict_quickly(self._cells, self._scratch, group, x))[3] >= 0:
+                return _new(Prediction, moments)
         return self.predict(x, (), group)
 
     def sample(self, n: int = 1, seed: Seed = None, at: ArrayLike | None = None) -> Array:
@@ -481,7 +493,7 @@ class SequentialPosterior(Results):
         """The numbers of so many new groups."""
         with self._lock:
             if (total := self.n_groups + count) > len(self._store):
-                room = total + self.n_groups // 2
+                room = total + min(self.n_groups // 2, _MOST_SPARE_GROUPS)
                 finish(self._adopt, self._store.padded(room), self._solver.padded(room))
             self.n_groups = total
             return range(total - count, total)
@@ -499,12 +511,13 @@ class SequentialPosterior(Results):
         """A function that puts these groups back as they are now, and the population too."""
         with self._lock:
             chosen, whole = np.array(groups, np.intp), self._solver
-            store, solver = self._store[chosen], whole[chosen]
+            before = (self._store[chosen], whole[chosen]) if groups else None
 
         def undo() -> None:
             if self._solver is not whole:
                 self._adopt(self._store, whole.padded(len(self._store)))
-            self._put(chosen, store, solver)
+            if before is not None:
+                self._put(chosen, *before)
 
         return partial(finish, undo)
 
@@ -526,7 +539,8 @@ class SequentialPosterior(Results):
     def to_state(self) -> dict[str, Any]:
         """What has been learned, as plain values and arrays that later updates leave alone."""
         with self._lock:
-            return {"groups": self.n_groups, "store": self._store.to_state(), "solver": self._solver.to_state()}
+            store = self._store
+            return {"groups": self.n_groups, "store": store.to_state(), "solver": self._solver.to_state(store)}
 
     @classmethod
     def from_state(

@@ -7,13 +7,14 @@ Once a row has gone into it, the factor and its tuning are `HELD`: they are stat
 then they are a pure function of the summary, so building them early, as reading does, changes no later result.
 
 Groups that are pooled take their priors from a `population`. A solver has one population for all its life, until the
-groups together have the rows at which another is `due`.
+groups together have the rows at which another is `due`. A large model starts `relearning` then, and takes the result
+at a later `due`.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -42,14 +43,16 @@ from streamblr.inference.cells import (
 )
 from streamblr.inference.layout import NUMERIC
 from streamblr.inference.penalty import Penalty, Tuning, Unseen
+from streamblr.inference.population import relearning
 from streamblr.inference.population.learning import learn
-from streamblr.inference.population.population import Population
+from streamblr.inference.population.population import Population, tuning_of_groups
+from streamblr.inference.population.relearning import Relearning
 from streamblr.inference.posterior import Posterior
 from streamblr.inference.schedule import rows_after_new_column, rows_between_populations, rows_between_tunings
-from streamblr.linalg import triangles
+from streamblr.linalg import room, triangles
 from streamblr.linalg.arrays import Array, Indices
 from streamblr.linalg.cholesky import Cholesky, cell_count
-from streamblr.linalg.thresholds import slices_of_stack
+from streamblr.linalg.thresholds import SMALL_TRIANGLE
 from streamblr.runtime.blas import serial_blas
 from streamblr.runtime.lazy import LazyModule
 from streamblr.summaries.store import SummaryStore, Which
@@ -59,7 +62,9 @@ _NO_PRIORS = np.empty((0, 0))
 
 if TYPE_CHECKING:
     from streamblr.inference import row_prediction
+    from streamblr.inference.population import one_group
 else:
+    one_group = LazyModule("streamblr.inference.population.one_group")
     row_prediction = LazyModule("streamblr.inference.row_prediction")
 
 
@@ -90,46 +95,72 @@ class Solver:
     schedules: Array  # (groups, DORMANT + features)
     population: tuple[Population, ...]  # one for each target, or none
     due: float
+    relearning: Relearning | None = None
     _faded_priors: dict[int, Array] = field(default_factory=dict)
+    _preparers: dict[int, tuple[SummaryStore, Callable[[int], None] | None]] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(cls, penalty: Penalty, groups: int, population: tuple[Population, ...] = (), due: float = 0.0) -> Solver:
         """Memory that is never written costs nothing, so neither does a group that only ever sees blocks."""
         layout, penalty = penalty.layout, penalty.from_population() if population else penalty
-        cells = np.zeros((groups, layout.targets, FACTOR + cell_count(1 + layout.features)))
-        schedules = np.zeros((groups, DORMANT + layout.features))
-        tuning = Tuning.blank(penalty, groups, layout.targets)
+        zeros = partial(room.zeros_like, length=groups)
+        cells = zeros(np.empty((0, layout.targets, FACTOR + cell_count(1 + layout.features))))
+        schedules = zeros(np.empty((0, DORMANT + layout.features)))
+        tuning = Tuning.blank(penalty, 0, layout.targets).each(zeros)
         return cls(penalty, tuning, cells, schedules, population, due if penalty.pools_groups else math.inf)
 
     def blank(self, groups: int) -> Solver:
         """For so many groups that hold nothing, under the same prior and population."""
-        return Solver.of(self.penalty, groups, self.population, self.due)
+        return replace(Solver.of(self.penalty, groups, self.population, self.due), relearning=self.relearning)
 
     def without_population(self) -> Solver:
         return Solver.of(Penalty.of(self.penalty.prior, self.penalty.layout), len(self.cells))
 
     def with_new_population(self, store: SummaryStore) -> Solver:
+        """Once the rows are `due`: the solver with the next population, or one that has started to learn it."""
         penalty, rows = Penalty.of(self.penalty.prior, self.penalty.layout), float(store.rows(slice(None)).sum())
+        if self.relearning is not None:
+            return self._succeeded(self.relearning, penalty, store, rows)
+        if self.population and (lag := relearning.lag(store, rows, self.population[0])):
+            begun = Relearning(store[np.arange(len(store))], penalty, rows)
+            begun.job.start()
+            return replace(self, due=rows + lag, relearning=begun)
         population = learn(penalty, store)
         left = rows_between_populations(population[0] if population else None, rows, penalty.layout.features)
         return Solver.of(penalty, len(self.cells), population, rows + left)
+
+    def _succeeded(self, done: Relearning, penalty: Penalty, store: SummaryStore, rows: float) -> Solver:
+        """The groups that have had rows meanwhile hold the tuning for the rows that the population counted."""
+        population, tuning, then = done.job.result()
+        left = rows_between_populations(population[0] if population else None, then, penalty.layout.features)
+        solver = Solver.of(penalty, len(self.cells), population, max(then + left, rows + 1))
+        if population:
+            changed = done.changed(store)
+            for mine, values in zip(solver.tuning, tuning, strict=True):
+                mine[changed] = values[np.minimum(changed, len(values) - 1)]
+            solver.schedules[changed, HELD], solver.schedules[changed, LEFT] = 1.0, math.inf
+        return solver
 
     def for_newcomer(self) -> Solver:
         """For one group that will never have a row."""
         return Solver.of(self.penalty, 1, tuple(one.for_newcomers() for one in self.population), math.inf)
 
-    def to_state(self) -> dict[str, Any]:
+    def to_state(self, store: SummaryStore) -> dict[str, Any]:
         held = self._held(slice(None))
+        tuning = self.tuning.each(lambda values: values[held])
+        if self.population:
+            tuning = tuning._replace(made_up=Cholesky(tuning.made_up, 1 + self.penalty.layout.features).packed())
         current = held[self.cells[held, 0, STATUS] != STALE]
         return {
             "widened_at": self.schedules[:, WIDENED_AT].copy(),
             "held": held,
             "left": self.schedules[held, LEFT],
-            "tuning": self.tuning.each(lambda values: values[held])._asdict(),
+            "tuning": tuning._asdict(),
             "current": current,
             "figures": self.cells[current, :, COUNT:FACTOR],
             "factors": self._factors()[current].packed(),
             "population": [one.to_state() for one in self.population],
+            "relearning": self.relearning and self.relearning.to_state(store),
             "due": self.due if self.penalty.pools_groups else 0.0,
         }
 
@@ -137,13 +168,18 @@ class Solver:
     def from_state(cls, state: dict[str, Any], penalty: Penalty, store: SummaryStore) -> Solver:
         population = tuple(map(Population.from_state, state.get("population", ())))
         solver = cls.of(penalty, len(store), population, state.get("due", 0.0))
+        if begun := state.get("relearning"):
+            solver = replace(solver, relearning=Relearning.from_state(begun, store, penalty))
         held, current = (np.array(state[name], np.intp) for name in ("held", "current"))
         solver.schedules[:, WIDENED_AT] = state["widened_at"]
         solver.schedules[held, HELD], solver.schedules[held, LEFT] = 1.0, state["left"]
         for name, values in solver.tuning._asdict().items() if len(held) else ():
-            values[held] = state["tuning"][name]
+            stored = state["tuning"][name]
+            is_packed = name == "made_up" and population
+            values[held] = Cholesky.unpacked(stored, 1 + penalty.layout.features).cells if is_packed else stored
         if len(current):
-            solver.cells[current, 0, STATUS], solver.cells[current, :, COUNT:FACTOR] = CURRENT, state["figures"]
+            status = QUICK if population and not store.forgetting and penalty.layout.targets == 1 else CURRENT
+            solver.cells[current, 0, STATUS], solver.cells[current, :, COUNT:FACTOR] = status, state["figures"]
             solver._factors()[current] = Cholesky.unpacked(state["factors"], 1 + penalty.layout.features)
             solver.schedules[current, DORMANT:] = solver._dormant(store, current)
         return solver
@@ -172,7 +208,12 @@ class Solver:
         self.cells[groups[self.cells[groups, 0, STATUS] != STALE], 0, STATUS] = STALE
 
     def padded(self, length: int) -> Solver:
-        """With new groups at the end."""
+        """With new groups at the end. It may share this solver's memory, and so must take its place."""
+        if all(room.has_room(array, length) for array in (self.cells, self.schedules, *self.tuning)):
+            grown = partial(room.lengthened, length=length)
+            return replace(
+                self, cells=grown(self.cells), schedules=grown(self.schedules), tuning=self.tuning.each(grown)
+            )
         longer = self.blank(length)
         longer[np.arange(len(self.cells))] = self
         return longer
@@ -188,6 +229,8 @@ class Solver:
 
         New levels join each held factor in O(d^2). Without `positions`, nothing is held any longer.
         """
+        if self.relearning is not None and positions is not None:  # its result would lack the new levels
+            return self.with_new_population(store).extended(penalty, positions, store)
         solver, layout = Solver.of(penalty, len(self.cells)), penalty.layout
         if positions is not None:
             population = tuple(one.extended(layout, positions) for one in self.population)
@@ -268,19 +311,26 @@ class Solver:
         if not self.population:
             lifetime = views[:, LIFETIME].per_target(layout.targets) if store.forgetting else data
             return evidence.tune(_for_columns(self.penalty, views), data, lifetime)
-        tuning = Tuning.blank(self.penalty, len(groups), layout.targets)
-        for target, population in enumerate(self.population):
-            own = data[target :: layout.targets]
-            for some in slices_of_stack(len(groups), own.width):
-                found = population.tuning(own[some], groups[some], layout.families, store.forgetting)
-                for mine, values in zip(tuning, found, strict=True):
-                    mine[some, target] = values
-        return _as_stack(tuning)
+        return _as_stack(tuning_of_groups(self.population, self.penalty, data, groups, store.forgetting))
+
+    def preparer(self, store: SummaryStore) -> Callable[[int], None] | None:
+        """The compiled form of `prepare` for a stale group, if there is one."""
+        if id(store) not in self._preparers:
+            layout, found = self.penalty.layout, None
+            is_plain = np.array_equal(store.ties, np.arange(layout.features + 1))  # one target, and no ties
+            if is_plain and len(store.ties) <= SMALL_TRIANGLE:
+                found = one_group.preparer(store, *self.buffers(), self.tuning, self.population[0], layout.families)
+            self._preparers[id(store)] = store, found
+        return self._preparers[id(store)][1]
 
     def prepare(self, store: SummaryStore, group: int) -> Posterior | None:
-        """Build the group's factor if it is stale, and in that case return its posterior."""
+        """Build the group's factor if it is stale, and return its posterior if that comes with it."""
         cells, schedule, one = self.cells[group], self.schedules[group], slice(group, group + 1)
         if cells[0, STATUS] != STALE:
+            return None
+        if self.population and (compiled := self.preparer(store)):
+            self._faded_priors.pop(group, None)
+            compiled(group)
             return None
         views = store.read(one)
         tuning = self._tuning_of(group) if schedule[HELD] else self._tune(store, views, np.array([group]))
@@ -327,6 +377,8 @@ class Solver:
     def posterior(self, store: SummaryStore, group: int) -> Posterior:
         """Without forgetting, this costs O(d^2) between tunings."""
         cells, one = self.cells[group], slice(group, group + 1)
+        if self.population and not self.schedules[group, HELD]:  # this way, reading a fit loads no Numba
+            return self.posteriors(store, np.array([group]))
         if (posterior := self.prepare(store, group)) is None:
             if store.forgetting:
                 posterior = solve(self.penalty, store.read(one), self._tuning_of(group))

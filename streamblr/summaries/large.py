@@ -24,7 +24,7 @@ def is_packed(stack: Summary) -> bool:
 
 def empty(width: int, groups: int, views: int) -> Summary:
     if not is_held_packed(groups, width):
-        return Summary.empty(width, groups, views)
+        return Summary.empty(width, 0, views).lengthened(groups)
     return Summary.uncounted(cast(Cholesky, PackedFactors.zeros(width, groups, views)))
 
 

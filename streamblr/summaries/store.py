@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from streamblr.linalg import room
 from streamblr.linalg.arrays import Array, Indices, Mask
-from streamblr.linalg.thresholds import is_held_packed, slices_of_stack
+from streamblr.linalg.thresholds import SMALL_TRIANGLE, is_held_packed, slices_of_stack
 from streamblr.summaries import large
 from streamblr.summaries.forgetting import Forgetting
 from streamblr.summaries.summary import FADED, LIFETIME, Summary
@@ -66,7 +67,7 @@ class SummaryStore:
         recent = _after(settled)
         if stored := state["recent"]:
             recent[stored["groups"]] = Summary.from_state(stored)
-        return cls(forgetting, settled, recent, blocks, ties)
+        return cls(forgetting, settled, recent, room.lengthened(blocks, len(blocks)), ties)
 
     def __len__(self) -> int:
         return len(self.blocks)
@@ -88,7 +89,10 @@ class SummaryStore:
         self.settled[groups], self.recent[groups], self.blocks[groups] = other.settled, other.recent, other.blocks
 
     def padded(self, length: int) -> SummaryStore:
-        """With empty groups at the end."""
+        """With empty groups at the end. It may share this store's memory, and so must take its place."""
+        if len(self.ties) <= SMALL_TRIANGLE:
+            settled, recent = self.settled.lengthened(length), self.recent.lengthened(length)
+            return replace(self, settled=settled, recent=recent, blocks=room.lengthened(self.blocks, length))
         blocks = np.pad(self.blocks, (0, length - len(self)))
         settled = large.padded(self.settled, length)
         return replace(self, settled=settled, recent=self._recent_beside(settled, np.arange(len(self))), blocks=blocks)
@@ -199,6 +203,6 @@ class SummaryStore:
 
 def _after(summary: Summary) -> Summary:
     """No rows, at the same time of the clock."""
-    empty = Summary.empty(summary.width, *summary.shape)
+    empty = Summary.empty(summary.width, 0, summary.shape[1]).lengthened(len(summary))
     empty.clock[...] = summary.clock
     return empty

@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from streamblr.linalg import room
 from streamblr.linalg.arrays import Array, Indices, Mask
 from streamblr.linalg.cholesky import Cholesky
 
@@ -93,6 +94,13 @@ class Summary:
 
     def copy(self) -> Summary:
         return Summary(self.counts.copy(), self.factor.copy())
+
+    def lengthened(self, length: int) -> Summary:
+        """With empty summaries at the end. See `room.lengthened`."""
+        factor = Cholesky(room.lengthened(self.factor.cells, length), self.width)
+        longer = Summary(room.lengthened(self.counts, length), factor)
+        longer.clock[len(self) :] = -np.inf
+        return longer
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -9,33 +9,35 @@ from typing import Any
 import numpy as np
 
 from streamblr.inference.layout import NUMERIC, Layout
-from streamblr.inference.penalty import Tuning
+from streamblr.inference.penalty import Penalty, Tuning
 from streamblr.inference.population.basis import Basis
 from streamblr.inference.population.marginal import Marginal, mean_and_root
 from streamblr.inference.population.noise import Noise
 from streamblr.linalg import triangles
 from streamblr.linalg.arrays import Array, Indices
 from streamblr.linalg.block_update import block_update
+from streamblr.linalg.thresholds import slices_of_stack
+from streamblr.runtime.blas import serial_blas
 from streamblr.runtime.lazy import cached_property
 from streamblr.summaries.forgetting import Forgetting
 from streamblr.summaries.summary import Summary
 
 # Taking a group out leaves at least this share of the mean's precision, which would otherwise be rounding error.
-_LEAST_SHARE = 1e-9
+LEAST_SHARE = 1e-9
 # No group is taken out if each is sure to have less than this share.
 _NEGLIGIBLE_SHARE = 0.01
 # A group whose rows have faded to less than this share of their weight says nothing of the population.
-_FADED_AWAY = 1e-100
+FADED_AWAY = 1e-100
 
 
 def aged(data: Summary, forgetting: Forgetting, now: float) -> Summary:
     """Each group's summary stands at its own latest time, but the population's is that of them all."""
     if not forgetting.timed:
         return data
-    return data.scaled(np.maximum(forgetting.keep(np.maximum(now - data.clock, 0.0)), _FADED_AWAY))
+    return data.scaled(np.maximum(forgetting.keep(np.maximum(now - data.clock, 0.0)), FADED_AWAY))
 
 
-def _what_is_left(shares: Array, least: float = _LEAST_SHARE) -> Array:
+def _what_is_left(shares: Array, least: float = LEAST_SHARE) -> Array:
     """The upper factors of I - shares."""
     try:
         return np.ascontiguousarray(np.linalg.cholesky((1 + least) * np.eye(shares.shape[1]) - shares).swapaxes(1, 2))
@@ -126,11 +128,20 @@ class Population:
         return replace(self, dof=1 / (share / self.noise.dof + (1 - share) / self.groups))
 
     @cached_property
+    @serial_blas
     def _mean_and_root(self) -> tuple[Array, Array]:
         return mean_and_root(self.known)
 
     @cached_property
-    def _is_settled(self) -> bool:
+    @serial_blas
+    def in_own_units(self) -> tuple[Array, Array, Array]:
+        """The mean, a root of its covariance and the spread, for the height at the centre and the slopes."""
+        mean, root, spread = (self.basis.matrix @ np.ascontiguousarray(a) for a in (*self._mean_and_root, self.spread))
+        return mean, root, spread
+
+    @cached_property
+    @serial_blas
+    def is_settled(self) -> bool:
         """Whether the mean is known so well, beside the spread, that no one group can have moved it."""
         return bool(np.linalg.norm(np.linalg.solve(self.spread, self._mean_and_root[1]), 2) ** 2 < _NEGLIGIBLE_SHARE)
 
@@ -153,7 +164,7 @@ class Population:
         variances = np.full(count, noise.variance)
         variances[data.rows > 0] = self.variances[groups[data.rows > 0]]
         rows, (mean, root) = basis.rows(data.factor), (one[None] for one in self._mean_and_root)
-        if not self._is_settled:
+        if not self.is_settled:
             as_counted = basis.rows(aged(data, forgetting, self.now).factor) if forgetting.timed else rows
             mean, root = self._from_the_others(as_counted, variances)
         root = np.concatenate([root, np.broadcast_to(self.spread, root.shape)], axis=2)
@@ -186,3 +197,18 @@ class Population:
             made_up=made_up.cells,
             made_up_dof=np.full(count, 0.0 if stated else noise.dof),
         )
+
+
+def tuning_of_groups(
+    populations: tuple[Population, ...], penalty: Penalty, data: Summary, groups: Indices, forgetting: Forgetting
+) -> Tuning:
+    """Of shape (groups, targets), from a stack in which each group's targets are neighbours."""
+    layout = penalty.layout
+    tuning = Tuning.blank(penalty, len(groups), layout.targets)
+    for target, population in enumerate(populations):
+        own = data[target :: layout.targets]
+        for some in slices_of_stack(len(groups), own.width):
+            found = population.tuning(own[some], groups[some], layout.families, forgetting)
+            for mine, values in zip(tuning, found, strict=True):
+                mine[some, target] = values
+    return tuning
