@@ -39,6 +39,15 @@ def _token(file: IO[str] | None) -> str | None:
 @click.option("--max-body-bytes", type=click.IntRange(1), default=4 << 20, help="Largest request body.")
 @click.option("--max-rows", type=click.IntRange(1), default=10_000, help="Most rows in a request.")
 @click.option("--max-new-levels", type=click.IntRange(0), default=200, help="Most new levels and groups in a request.")
+@click.option("--max-model-bytes", type=click.IntRange(1), default=8 << 30, help="Largest checkpoint for PUT /model.")
+@click.option(
+    "--client-timeout",
+    type=click.FloatRange(0, min_open=True),
+    default=10,
+    metavar="SECONDS",
+    help="How long a client may stall in a request or an answer.",
+)
+@click.option("--read-only", is_flag=True, help="Take no updates and no lock, and follow CHECKPOINT as it is replaced.")
 def serve(
     checkpoint: str,
     host: str,
@@ -48,6 +57,9 @@ def serve(
     max_body_bytes: int,
     max_rows: int,
     max_new_levels: int,
+    max_model_bytes: int,
+    client_timeout: float,
+    read_only: bool,
 ) -> None:
     """Serve predictions and durable updates over HTTP.
 
@@ -56,9 +68,12 @@ def serve(
     \b
     Example:
       streamblr serve m.blr --port 8000
+      streamblr serve m.blr --port 8001 --read-only
     """
     with needing_extra("serve"):
-        from streamblr import server
+        from streamblr.server import serving
+        from streamblr.server.bodies import Limits
 
-    limits = server.Limits(max_body_bytes, max_rows, max_new_levels)
-    server.serve(checkpoint, host, port, _token(token_file), limits, checkpoint_every, reword=as_flags)
+    limits = Limits(max_body_bytes, max_rows, max_new_levels, max_model_bytes, client_timeout)
+    token = _token(token_file)
+    serving.serve(checkpoint, host, port, token, limits, checkpoint_every, read_only=read_only, reword=as_flags)

@@ -22,6 +22,7 @@ from streamblr.errors import CheckpointError
 
 VERSION = 1
 KEY_SECONDS = 24 * 3600
+NO_ROWS = "[]"  # in the record at which a server took another model
 _COMMITS_BEFORE_SETTLING = 1_000
 _MOST_VARIABLES = 999  # in one statement, before SQLite 3.32
 _SCHEMA = """
@@ -81,9 +82,8 @@ def _stamp(path: str) -> tuple[int, int] | None:
     return stat.st_size, stat.st_mtime_ns
 
 
-def _contents(path: str, logged: bool) -> Contents | None:
-    # Without a log nobody is writing, and `immutable` then creates no file, so a read-only folder will do.
-    with closing(_connect(path, "mode=ro" if logged else "immutable=1")) as db:
+def _contents(path: str, how: str, *, logged: bool) -> Contents | None:
+    with closing(_connect(path, how)) as db:
         db.execute("BEGIN")
         if not db.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
             return None
@@ -100,7 +100,7 @@ def _contents_of_copy(path: str) -> Contents | None:
         copy = os.path.join(folder, "journal")
         for suffix in "", "-wal":
             shutil.copyfile(path + suffix, copy + suffix)
-        return _contents(copy, logged=True)
+        return _contents(copy, "mode=ro", logged=True)
 
 
 def read(path: str) -> Contents | None:
@@ -110,9 +110,10 @@ def read(path: str) -> Contents | None:
             log = _stamp(f"{path}-wal")
             logged = log is not None and log[0] > 0
             if logged and os.path.exists(f"{path}-shm"):
-                return _contents(path, logged)
+                return _contents(path, "mode=ro&readonly_shm=1", logged=True)  # it leaves even the index as it is
             # Nobody was writing, and these two readers take no lock, so they count only if nobody has begun.
-            contents = _contents_of_copy(path) if logged else _contents(path, logged)
+            # `immutable` creates no file, so a read-only folder will do.
+            contents = _contents_of_copy(path) if logged else _contents(path, "immutable=1", logged=False)
             if (_stamp(path), _stamp(f"{path}-wal")) == (before, log):
                 return contents
         return None
@@ -203,6 +204,13 @@ class Journal:
                 db.execute("DELETE FROM records WHERE number <= ?", [last])
                 db.execute("UPDATE head SET folded = ?", [last])
             self._settle(wipe=True)
+
+    def start_over(self, last: int) -> None:
+        """Become a journal that has had no rows, but keep the keys. The records up to `last` are saved elsewhere."""
+        self.trim(last)
+        with _failing("write", self.path):
+            self._db.execute("UPDATE head SET id = ?, folded = 0", [new := secrets.token_hex(16)])
+            self.id = new
 
     def close(self) -> None:
         self._lookups.close()

@@ -5,13 +5,13 @@ from __future__ import annotations
 import hashlib
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import pyarrow as pa
 
 from streamblr.errors import CheckpointError
-from streamblr.io.filesystem import atomic_write, locate, remote_version, remove_leftovers
+from streamblr.io.filesystem import atomic_write, locate, remote_version, remove_leftovers, stamp_of
 from streamblr.io.uris import is_remote, real_path, split_uri, without_file_scheme
 
 # A file is synced in the background after each so many bytes, so that the final sync has little left to wait for.
@@ -26,6 +26,13 @@ class OnDisk:
 
     def exists(self) -> bool:
         return os.path.exists(self.path)
+
+    def version(self) -> str | None:
+        """It changes whenever the file does. None if there is none."""
+        try:
+            return stamp_of(os.stat(self.path))
+        except FileNotFoundError:
+            return None
 
     def open(self) -> pa.NativeFile:
         return pa.OSFile(os.fsencode(self.path))
@@ -50,8 +57,9 @@ class OnDisk:
         remove_leftovers(self.path)
         tempfile.TemporaryFile(dir=self._folder).close()
 
-    def write(self, pieces: Iterable[bytes]) -> None:
-        with atomic_write(self.path, durable=True) as stream, ThreadPoolExecutor(1, "streamblr") as pool:
+    def write(self, pieces: Iterable[bytes], before_replacing: Callable[[], None] = lambda: None) -> None:
+        writing = atomic_write(self.path, durable=True, before_replacing=before_replacing)
+        with writing as stream, ThreadPoolExecutor(1, "streamblr") as pool:
             syncs, synced = list[Future[None]](), 0
             for piece in pieces:
                 stream.write(piece)
@@ -73,7 +81,7 @@ class InStorage:
         )
         self._expected: str | None = None
 
-    def _version(self) -> str | None:
+    def version(self) -> str | None:
         return remote_version(self.name, self._query)
 
     def open(self) -> pa.NativeFile:
@@ -81,7 +89,7 @@ class InStorage:
         return filesystem.open_input_file(path)
 
     def exists(self) -> bool:
-        return self._version() is not None
+        return self.version() is not None
 
     def beside(self, suffix: str) -> InStorage:
         folder, _, name = self.name.rpartition("/")
@@ -93,20 +101,20 @@ class InStorage:
 
     def read(self) -> pa.Buffer | None:
         for _ in range(5):
-            if (version := self._version()) is None:
+            if (version := self.version()) is None:
                 return None
             with self.open() as stream:
                 data = stream.read_buffer()
-            if self._version() == version:  # otherwise the size and the bytes may be of different versions
+            if self.version() == version:  # otherwise the size and the bytes may be of different versions
                 break
         return data
 
     def prepare(self) -> None:
-        self._expected = self._version()
+        self._expected = self.version()
         remove_leftovers(self.name + self._query)
 
     def _require_unchanged(self) -> None:
-        if self._version() != self._expected:
+        if self.version() != self._expected:
             raise CheckpointError(
                 f"Another writer has replaced {self.name} since this run read it, so it was left as it is. "
                 f"Run again to go on from that checkpoint."
@@ -119,7 +127,7 @@ class InStorage:
                 stream.write(piece)
                 end = (end + piece[-4096:])[-4096:]
         # Read back, so that a rival's copy in the same instant is not mistaken for ours.
-        version = self._version()
+        version = self.version()
         with self.open() as stream:
             last = stream.read_at(4096, max(0, stream.size() - 4096))
         self._expected = version if last == end else ""

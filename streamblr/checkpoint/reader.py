@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+import pyarrow as pa
+
 from streamblr.checkpoint import container
 from streamblr.checkpoint.places import InStorage, OnDisk, place_of
 from streamblr.errors import CheckpointError, StreamblrError
@@ -26,14 +28,20 @@ log = logging.getLogger("streamblr")
 class Stored:
     """What was loaded."""
 
-    place: OnDisk | InStorage
+    name: str
+    size: int  # of the checkpoint, in bytes
     state: dict[str, Any]
     journal: JournalPosition | None  # once the requests have been replayed
     requests: Sequence[str] = ()  # the rows that a server acknowledged after the save, as JSON
 
+    @classmethod
+    def of(cls, data: pa.Buffer, name: str) -> Stored:
+        """From a checkpoint's bytes alone."""
+        return cls(name, data.size, *container.decode(data, name))
+
     @contextmanager
     def interpreting(self) -> Iterator[dict[str, Any]]:
-        with container.interpreting(self.place.name):
+        with container.interpreting(self.name):
             yield self.state
 
     def replay(self, learn: Callable[[list[Any]], None]) -> None:
@@ -41,8 +49,9 @@ class Stored:
             for rows in self.requests:
                 learn(json.loads(rows))
         except (StreamblrError, TypeError, ValueError) as error:
-            path = journal_path(self.place)
-            raise CheckpointError(f"{path} is damaged ({error!s:.200}). Restore it from a copy.") from None
+            raise CheckpointError(
+                f"The journal of {self.name} is damaged ({error!s:.200}). Restore it from a copy."
+            ) from None
 
 
 def missing(name: str) -> CheckpointError:
@@ -75,9 +84,9 @@ def journal_of(place: OnDisk | InStorage) -> Contents | None:
     return journal.read(journal_path(place))
 
 
-def _caught_up(stored: Stored, contents: Contents | None) -> Stored:
+def _caught_up(place: OnDisk | InStorage, stored: Stored, contents: Contents | None) -> Stored:
     """Add the acknowledged rows that the checkpoint lacks, or refuse if any may be out of reach."""
-    place, path = stored.place, journal_path(stored.place)
+    path = journal_path(place)
     journal, last, serving = stored.journal or ("", 0, False)
     way_out = f"To go on without those rows, {f'make {path} an empty file' if serving else f'delete {path}'}."
     if contents is not None and contents.whole and contents.continues(journal, last):
@@ -101,22 +110,39 @@ def _caught_up(stored: Stored, contents: Contents | None) -> Stored:
     return stored
 
 
+def _bytes_of(place: OnDisk | InStorage) -> pa.Buffer | None:
+    with failing("read", place.name, "Check the path and its permissions."):
+        return place.read()
+
+
 def read_if_there(place: OnDisk | InStorage) -> Stored | None:
     refused = None
     while True:
-        with failing("read", place.name, "Check the path and its permissions."):
-            data = place.read()
-        if data is None:
+        if (data := _bytes_of(place)) is None:
             return None
         try:
             contents = journal_of(place)
-            return _caught_up(Stored(place, *container.decode(data, place.name)), contents)
+            return _caught_up(place, Stored.of(data, place.name), contents)
         except CheckpointError:
             # A writer may have folded between the two reads. The refusal stands once the same bytes earn it twice.
             if not has_journal(place) or (refused is not None and refused.equals(data)):
                 raise
             refused = data
             time.sleep(0.02)
+
+
+def read_for_replica(place: OnDisk | InStorage) -> tuple[Stored, str | None]:
+    """With its journal's rows if those are within reach, and otherwise alone, with a warning to give.
+
+    A replica never saves, so it loses nothing by going without them.
+    """
+    if (data := _bytes_of(place)) is None:
+        raise missing(place.name)
+    stored = Stored.of(data, place.name)
+    try:
+        return _caught_up(place, stored, journal_of(place)), None
+    except CheckpointError:
+        return stored, f"{place.name} does not go with a journal that can be read here, so it is served without one."
 
 
 def read(path: str | os.PathLike[str]) -> Stored:

@@ -138,7 +138,7 @@ class Writer:
         return None
 
     def write(self, checkpoint: Checkpoint) -> None:
-        """Replace the checkpoint alone. For a server, which keeps the journal itself."""
+        """Replace the checkpoint alone, and leave any journal as it is."""
         with failing("write", self.name, "Any earlier checkpoint is intact: make room or fix access, and run again."):
             self.place.write(container.encode(checkpoint))
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
@@ -32,12 +33,16 @@ class Limits:
     body_bytes: int
     rows: int
     new_levels: int
+    model_bytes: int
+    stalled_seconds: float
 
 
 class Refusal(Exception):
-    def __init__(self, status: int, message: str) -> None:
+    """A `reason` is for the metrics, where the status alone would not tell it."""
+
+    def __init__(self, status: int, message: str, reason: str | None = None) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.reason = status, reason
 
 
 def reply(value: Any, status: int = 200) -> Response:
@@ -73,6 +78,10 @@ class Updated(BaseModel):
     repeated: bool = Field(description="Whether an earlier request with this Idempotency-Key had brought them.")
 
 
+class Swapped(BaseModel):
+    rows: int = Field(description="The rows in the model that is now durable and being served.")
+
+
 class Interval(BaseModel):
     """For a new observation. Lists for several targets, and null for a number that is not finite."""
 
@@ -101,17 +110,18 @@ class Problem(BaseModel):
 Body = TypeVar("Body", Update, Predict, Sample)
 
 
-async def _bytes(request: Request, most: int) -> bytes:
-    data = bytearray()
+async def pieces(request: Request, most: int, option: str) -> AsyncIterator[bytes]:
+    """The body as it arrives. One that declares more than `most` bytes is refused before any are read."""
     declared = next((int(value) for name, value in request.scope["headers"] if name == b"content-length"), 0)
-    while declared <= most and len(data) <= most:
+    received, more = 0, True
+    while more and max(declared, received) <= most:
         message = await request.receive()
         if message["type"] != "http.request":
-            raise Refusal(400, "The connection closed before the body ended.")
-        data += message["body"]
-        if not message.get("more_body") and len(data) <= most:
-            return bytes(data)
-    raise Refusal(413, f"The body is larger than the limit of {most:,} bytes. Send less, or raise `max_body_bytes=`.")
+            raise Refusal(400, "The connection closed before the body ended.", "disconnected")
+        received, more = received + len(message["body"]), message.get("more_body", False)
+        yield message["body"]
+    if max(declared, received) > most:
+        raise Refusal(413, f"The body is larger than the limit of {most:,} bytes. Send less, or raise `{option}=`.")
 
 
 def _require_shallow(value: Any) -> None:
@@ -140,7 +150,7 @@ def _object(data: bytes) -> dict[str, Any]:
 
 
 async def read(request: Request, kind: type[Body], limits: Limits) -> Body:
-    value = _object(await _bytes(request, limits.body_bytes))
+    value = _object(b"".join([piece async for piece in pieces(request, limits.body_bytes, "max_body_bytes")]))
     try:
         body = kind.model_validate(value)
     except ValidationError as error:

@@ -11,7 +11,7 @@ from functools import lru_cache
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from streamblr.server.bodies import refusal
-from streamblr.server.metrics import Metrics
+from streamblr.server.metrics import REASON, Metrics
 
 _PUBLIC = ("/health", "/docs", "/openapi.json")
 
@@ -47,7 +47,7 @@ class Guard:
                 return 401, "Send the server's token in the header 'Authorization: Bearer TOKEN'."
         if (origin := headers.get(b"origin")) is not None and origin.partition(b"://")[2] != host:
             return 403, "Requests from a web page of another Origin are refused."
-        # Any page may post a form or plain text without asking first, but not JSON.
+        # Any page may post a form or plain text without asking first, but not JSON, and may not PUT at all.
         kind = headers.get(b"content-type", b"").partition(b";")[0].strip().lower()
         if scope["method"] == "POST" and kind != b"application/json":
             return 415, "Send the body with the header 'Content-Type: application/json'."
@@ -58,7 +58,7 @@ class Guard:
 
         async def counted(message: Message) -> None:
             if "status" in message:
-                self._metrics.observe(scope["path"], message["status"], time.perf_counter() - start)
+                self._metrics.observe(scope["path"], message["status"], scope.get(REASON), time.perf_counter() - start)
             await send(message)
 
         objection = self._objection(scope)

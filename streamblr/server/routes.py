@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import logging
 import math
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import suppress
 from functools import lru_cache
 from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 from fastapi import FastAPI, Request, Response
+from fastapi.responses import StreamingResponse
 from fastapi.routing import APIRoute
 from pydantic import BaseModel
 
@@ -22,8 +25,12 @@ from streamblr.model import Model
 from streamblr.results.formatting import jsonable
 from streamblr.server import bodies
 from streamblr.server.bodies import Limits, Refusal, read, refusal, reply
-from streamblr.server.metrics import CONTENT_TYPE, Metrics
+from streamblr.server.child import Child
+from streamblr.server.columns import example_row, row_schema
+from streamblr.server.metrics import CONTENT_TYPE, REASON, Metrics
+from streamblr.server.replica import Replica
 from streamblr.server.store import Store
+from streamblr.server.upload import received_model
 
 log = logging.getLogger("streamblr")
 
@@ -33,6 +40,10 @@ _KEY = {
     "in": "header",
     "description": "A request that repeats a key of the last 24 hours is applied once.",
     "schema": {"type": "string", "minLength": 1, "maxLength": bodies.LONGEST_KEY},
+}
+_CHECKPOINT = {
+    "required": True,
+    "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}},
 }
 _reach = lru_cache(maxsize=64)(lambda level, dof: float(quantile(level, dof)))
 
@@ -83,6 +94,43 @@ def _key(request: Request) -> str | None:
     return keys[0] if keys else None
 
 
+def _writable(source: Store | Replica) -> Store:
+    if isinstance(source, Replica):
+        raise Refusal(403, "This server is read-only. Send changes to one started without `read_only=`.", "read_only")
+    return source
+
+
+async def _summary(source: Store | Replica) -> Response:
+    if source.is_large and await asyncio.to_thread(source.is_on_disk):
+        child = Child("summary", source.path)
+        try:
+            with suppress(CheckpointError, OSError):  # the model in memory can still answer, or say what is wrong
+                pieces = await asyncio.to_thread(list, child.output())
+                if await asyncio.to_thread(source.is_on_disk):
+                    return StreamingResponse(_one_by_one(pieces), media_type="application/json")
+        finally:
+            child.kill()
+    table = source.model.summary()
+    return await asyncio.to_thread(lambda: reply(table.to_dict()))
+
+
+async def _one_by_one(pieces: list[bytes]) -> AsyncIterator[bytes]:
+    for piece in pieces:
+        yield piece
+        await asyncio.sleep(0)
+
+
+def _with_columns(schema: dict[str, Any], model: Model) -> dict[str, Any]:
+    """The OpenAPI document, with rows as this model takes them."""
+    schema = copy.deepcopy(schema)
+    for path, learning in ("/update", True), ("/predict", False), ("/sample", False):
+        body = schema["paths"][path]["post"]["requestBody"]["content"]["application/json"]
+        rows = body["schema"]["properties"]["rows"]
+        rows.get("anyOf", [rows])[0]["items"] = row_schema(model, learning=learning)
+        body["example"] = {"rows": [example_row(model, learning=learning)]}
+    return schema
+
+
 class _RequestOnlyRoute(APIRoute):
     """For endpoints that take the request and return the response, which leaves FastAPI no arguments to resolve."""
 
@@ -92,11 +140,13 @@ class _RequestOnlyRoute(APIRoute):
 
 def _answer_errors(app: FastAPI, reword: Callable[[str], str]) -> None:
     @app.exception_handler(Refusal)
-    async def refused(_: Request, error: Refusal) -> Response:
+    async def refused(request: Request, error: Refusal) -> Response:
+        request.scope[REASON] = error.reason
         return refusal(error.status, reword(str(error)))
 
     @app.exception_handler(StreamblrError)
-    async def rejected(_: Request, error: StreamblrError) -> Response:
+    async def rejected(request: Request, error: StreamblrError) -> Response:
+        request.scope[REASON] = "undetermined" if isinstance(error, UndeterminedError) else None
         status = 503 if isinstance(error, CheckpointError) else 409 if isinstance(error, UndeterminedError) else 422
         return refusal(status, reword(str(error)))
 
@@ -119,7 +169,7 @@ def _described(body: type[BaseModel] | None = None, answer: type[BaseModel] | No
     }
 
 
-def application(store: Store, limits: Limits, metrics: Metrics, reword: Callable[[str], str]) -> FastAPI:
+def application(source: Store | Replica, limits: Limits, metrics: Metrics, reword: Callable[[str], str]) -> FastAPI:
     app = FastAPI(
         title="streamblr",
         version=version("streamblr"),
@@ -130,31 +180,43 @@ def application(store: Store, limits: Limits, metrics: Metrics, reword: Callable
     )
     app.router.route_class = _RequestOnlyRoute
     _answer_errors(app, reword)
+    summarising, loading = asyncio.Lock(), asyncio.Lock()  # each takes about as much memory as the model
 
     @app.post("/update", **_described(bodies.Update, bodies.Updated, parameters=[_KEY]))
     async def update(request: Request) -> Response:
         """Learn all of the rows or none. The answer comes once they are durable."""
+        store = _writable(source)
         rows = (await read(request, bodies.Update, limits)).rows
         repeated = await store.update(rows, _key(request), limits.new_levels)
         return reply({"accepted": len(rows), "repeated": repeated})
+
+    @app.put("/model", **_described(None, bodies.Swapped, requestBody=_CHECKPOINT))
+    async def model(request: Request) -> Response:
+        """Serve this checkpoint from now on, in place of the model and all that it has learned."""
+        store = _writable(source)
+        new = await received_model(request, store.path, limits.model_bytes, loading)
+        rows = new.n_rows
+        await store.swap(new)
+        return reply({"rows": rows})
 
     @app.post("/predict", **_described(bodies.Predict, bodies.Predictions))
     async def predict(request: Request) -> Response:
         """The prediction for each row, with its standard error and a central interval."""
         body = await read(request, bodies.Predict, limits)
-        return reply({"predictions": _intervals(store.model, body), "level": body.level, "scale": _scale(store.model)})
+        model = source.model
+        return reply({"predictions": _intervals(model, body), "level": body.level, "scale": _scale(model)})
 
     @app.post("/sample", **_described(bodies.Sample, bodies.Draws))
     async def sample(request: Request) -> Response:
         """Thompson draws of the mean, jointly at the rows, or draws of the coefficients."""
         body = await read(request, bodies.Sample, limits)
-        return reply(_draws(store.model, body))
+        return reply(_draws(source.model, body))
 
     @app.get("/summary", **_described())
     async def summary(_: Request) -> Response:
         """What `streamblr show --json` prints."""
-        table = store.model.summary()
-        return await asyncio.to_thread(lambda: reply(table.to_dict()))
+        async with summarising:
+            return await _summary(source)
 
     @app.get("/health")
     async def health(_: Request) -> Response:
@@ -168,6 +230,7 @@ def application(store: Store, limits: Limits, metrics: Metrics, reword: Callable
 
     schema = app.openapi()
     schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    app.openapi = lambda: _with_columns(schema, source.model)  # type: ignore[method-assign]
     # The router tries the routes in order, and FastAPI's pages of documentation come first.
     app.router.routes.sort(key=lambda route: not isinstance(route, APIRoute))
     return app

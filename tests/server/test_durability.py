@@ -3,13 +3,12 @@ import itertools
 import shutil
 import signal
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
 import pytest
-from support import assert_same, fitted
+from support import assert_same, fitted, wait_for
 
 import streamblr
 
@@ -17,13 +16,6 @@ import streamblr
 def request(i):
     """Two rows that no other request has."""
     return [{"x": float(np.sin(i + half)), "y": float(np.cos(3 * i + half)), "g": i % 300} for half in (0, 0.5)]
-
-
-def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def new(tmp_path, by=None):
@@ -76,20 +68,25 @@ def test_every_acknowledged_row_is_there_once_after_kills(serve, tmp_path):
 
 
 def test_folds_take_raw_rows_off_the_disk(serve, tmp_path):
-    expected, path = new(tmp_path, by="g")  # with enough groups to be folded from the disk
-    server = serve(path, "--checkpoint-every", "2", "--max-new-levels", "300")
+    expected, path = new(tmp_path, by="g")  # it gets enough groups for a child process to fold and summarise it
+    server = serve(path, "--checkpoint-every", "0", "--max-new-levels", "2000")
 
     def on_disk(text):
         return any(text in file.read_bytes() for file in tmp_path.iterdir())
 
-    rows = [row | {"note": "private"} for i in range(300) for row in request(i)] + [{"x": 0.123456789, "y": 1, "g": 0}]
+    rows = [row | {"note": "private", "g": i} for i in range(1001) for row in request(i)]
+    rows.append({"x": 0.123456789, "y": 1, "g": 0})
     assert server.update(rows, "key")[0] == 200
     assert not on_disk(b"private")
-    until(lambda: "streamblr_checkpoints_total 1" in server.call("/metrics")[1])
+    wait_for(lambda: "streamblr_checkpoints_total 1" in server.call("/metrics")[1])
     assert not on_disk(b"0.123456789")
     assert server.update(rows, "key")[1]["repeated"]
-    server.stop(signal.SIGKILL)
     expected.update_many(rows)
+    assert server.summary() == expected.summary().to_dict()
+    assert server.update(request(0))[0] == 200  # and a fold is under way when the server dies
+    server.stop(signal.SIGKILL)
+    assert "Error" not in server.log
+    expected.update_many(request(0))
     assert streamblr.load(path).summary().to_dict() == expected.summary().to_dict()
 
 
@@ -107,7 +104,7 @@ def test_rows_that_the_disk_refuses_are_not_learned(serve, tmp_path):
     assert server.summary() == before == streamblr.load(path).summary().to_dict()
     assert server.call("/predict", {"rows": request(1)})[0] == 200
     resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, usual)
-    until(lambda: server.update(request(1), "1") == (200, {"accepted": 2, "repeated": False}))
+    wait_for(lambda: server.update(request(1), "1") == (200, {"accepted": 2, "repeated": False}))
     resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (1, usual[1]))
     assert server.stop(signal.SIGTERM) == 1
     assert streamblr.load(path).n_rows == 4

@@ -135,8 +135,10 @@ def test_keys_outlive_their_rows_for_the_window_only(folder):
         assert (opened.digest_of(b"old"), opened.digest_of(b"new")) == (None, b"b")
 
 
-def test_a_log_without_its_index_loads_from_a_read_only_folder(folder):
-    (folder / "m.blr.journal-shm").unlink()
+@pytest.mark.parametrize("has_index", [False, True])
+def test_a_log_loads_from_a_read_only_folder(folder, has_index):
+    if not has_index:
+        (folder / "m.blr.journal-shm").unlink()
     before = {path: path.read_bytes() for path in folder.iterdir()}
     folder.chmod(0o555)
     try:

@@ -6,7 +6,6 @@ import sys
 
 import numpy as np
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 import streamblr
 
@@ -101,18 +100,17 @@ def test_headers_that_are_refused(server, headers, status):
 def test_the_routes_are_described_and_counted(server):
     assert server.call("/docs", headers={"Origin": f"http://127.0.0.1:{server.port}"})[0] == 200
     paths = server.call("/openapi.json")[1]["paths"]
-    assert set(paths) == {"/update", "/predict", "/sample", "/summary", "/health", "/metrics"}
+    assert set(paths) == {"/update", "/model", "/predict", "/sample", "/summary", "/health", "/metrics"}
     assert all("rows" in json.dumps(paths[path]["post"]["requestBody"]) for path in ("/update", "/predict", "/sample"))
-    text = server.call("/metrics")[1]
-    samples = {
-        (sample.name.removeprefix("streamblr_"), *sample.labels.values()): sample.value
-        for family in text_string_to_metric_families(text)
-        for sample in family.samples
-    }
-    assert (samples["rows",], samples["requests_total", "/update", "200"]) == (40, 1)
-    totals = [f"{name}_total" for name in ("requests", "acknowledged_rows", "repeats", "commits", "checkpoints")]
-    timings = [f"request_seconds_{part}" for part in ("bucket", "count", "sum")]
-    assert {name for name, *_ in samples} == {"rows", "journal_rows", "write_failures_total", *totals, *timings}
+    for path, types in ("/update", ["number", "string", "number"]), ("/predict", ["number", "string"]):
+        body = paths[path]["post"]["requestBody"]["content"]["application/json"]
+        columns = body["schema"]["properties"]["rows"]["items"]["properties"]
+        assert {name: column["type"] for name, column in columns.items()} == dict(zip(ROW, types, strict=False))
+    assert server.call("/predict", body["example"])[0] == 200
+    before = server.metrics()
+    assert (before["rows"], before["requests_total /update 200"]) == (40, 1)
+    assert server.update([ROW | {"x": "one"}])[0] == 422
+    assert server.metrics()["refusals_total invalid"] == before["refusals_total invalid"] + 1
 
 
 def test_refusals_to_start(server, tmp_path):
@@ -134,6 +132,7 @@ def test_a_token_and_a_model_with_every_option(serve, tmp_path):
     model.save(path := tmp_path / "m.blr")
     server, headers = serve(path, env={"STREAMBLR_TOKEN": "sesame"}), {"Authorization": "Bearer sesame"}
     assert server.call("/health")[0] == 200
+    assert server.put(path.read_bytes())[0] == 401
     assert server.call("/summary")[0] == server.call("/metrics", headers={"Authorization": "Bearer s"})[0] == 401
     more = [{"y": 1.0 + i, "z": i % 5, "shop": i % 2, "W": 1 + i % 4, "t": f"2025-01-01T10:{i:02}"} for i in range(60)]
     data = [row | extra for row, extra in zip(rows(60), more, strict=True)]
