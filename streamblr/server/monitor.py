@@ -28,7 +28,7 @@ log = logging.getLogger("streamblr")
 RECENT_ROWS = 1_000
 _MOST_ROWS_CHECKED = 256  # of one request
 # Checks may take this share of the time, and save up for a burst of so many seconds.
-_SHARE_OF_TIME, _BURST_SECONDS = 0.03, 0.25
+_SHARE_OF_TIME, _BURST_SECONDS = 0.03, 1.0
 # A row is wild outside this central interval, which reaches 7.1 SDs, or further while the noise is uncertain.
 _WILD_LEVEL, _LEAST_WILD_SDS = 1 - 1e-12, 7.0
 _MOST_LINES_A_MINUTE = 5
@@ -54,11 +54,12 @@ def _checked(store: Store, row: dict[str, Any]) -> Check | None:
     parsed, _ = events.to_learn(store.design, [row])
     if not parsed or not (event := parsed[0]).weight > 0:
         return None
+    asked = event._replace(targets=[])  # as for any prediction
     try:
-        prediction = store.predict(event) if isinstance(store, KeyedStore) else answers.predict(store, event)
+        prediction = store.predict(asked) if isinstance(store, KeyedStore) else answers.predict(store, asked)
     except UndeterminedError:
         prediction = None
-    unseen = store.unseen_levels(event) if isinstance(store, KeyedStore) else answers.unseen_levels(store, event)
+    unseen = store.unseen_levels(asked) if isinstance(store, KeyedStore) else answers.unseen_levels(store, asked)
     return Check(row, event, prediction, unseen)
 
 
@@ -75,17 +76,19 @@ class Monitor:
         self._targets, self._has_groups = model.settings.target_names, model.settings.by is not None
         # For each target and recent row: the error in predicted SDs, the degrees of freedom and the noise SD.
         self._recent = [deque[tuple[float, float, float]](maxlen=RECENT_ROWS) for _ in self._targets]
-        self._allowance, self._allowed_at = _BURST_SECONDS, time.perf_counter()
+        self._allowance, self._allowed_at = _BURST_SECONDS, time.monotonic()
         self._logged_at = deque([-math.inf], maxlen=_MOST_LINES_A_MINUTE)
         self.checked_rows = self.surprises = 0
         self.unseen = Counter[str]()
 
     def check(self, model: Model, rows: Rows) -> list[Check]:
         """Before the rows are learned: a random sample of them, as large as the time allows."""
-        start = time.perf_counter()
-        allowance = min(_BURST_SECONDS, self._allowance + (start - self._allowed_at) * _SHARE_OF_TIME)
-        if allowance <= 0 or (store := model.contents.learned) is None:
+        now = time.monotonic()
+        self._allowance = min(_BURST_SECONDS, self._allowance + (now - self._allowed_at) * _SHARE_OF_TIME)
+        self._allowed_at = now
+        if self._allowance <= 0 or (store := model.contents.learned) is None:
             return []
+        start = time.thread_time()  # so that a busy machine does not make checks look dear
         checks = []
         for row in random.sample(rows, min(len(rows), _MOST_ROWS_CHECKED)) if len(rows) > 1 else rows:
             try:
@@ -93,10 +96,9 @@ class Monitor:
                     checks.append(check)
             except StreamblrError:  # learning will refuse it, and by its number
                 break
-            if time.perf_counter() - start > allowance:
+            if time.thread_time() - start > self._allowance:
                 break
-        self._allowed_at = time.perf_counter()
-        self._allowance = allowance - (self._allowed_at - start)
+        self._allowance -= time.thread_time() - start
         return checks
 
     def record(self, model: Model, checks: list[Check]) -> None:

@@ -17,6 +17,7 @@ from support import ROOT, STATED, assert_identical, wait_for
 
 import streamblr
 from streamblr.checkpoint import container
+from streamblr.server.monitor import Monitor
 
 ROW = {"x": 1.0, "y": 2.0}
 
@@ -100,6 +101,17 @@ def test_the_metrics_score_each_row_before_it_is_learned(server):
     assert server.metrics()["surprises_total"] == 9
     line = next(line for line in server.process.stderr if "surprising" in line)
     assert line.endswith('"w": 1, "g": "\\u0060g=0\\u0060\\n!"}\n') and "private" not in line
+
+
+def test_a_mixed_model_is_scored_too():
+    draws = enumerate(np.random.default_rng(0).normal(size=(220, 2)).tolist())
+    rows = [{"x": x, "y": x + e + i % 9, "user": i % 9} for i, (x, e) in draws]
+    model = streamblr.Model(formula="y ~ x + (1 | user)")
+    model.update_many(rows[:200])
+    found, monitor = model.predict(rows[200:]), Monitor(model)
+    monitor.record(model, monitor.check(model, rows[200:]))
+    errors = ([row["y"] for row in rows[200:]] - found.mean) / found.se
+    assert dict(monitor.scores())["y"].error_sds == pytest.approx(np.sqrt(np.mean(errors**2)))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="limits the open files")
