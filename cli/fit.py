@@ -34,6 +34,9 @@ from .terminal import Interrupted, ProgressBar, say
 )
 @click.option("--window", metavar="DURATION", help="Keep only the rows this near to the latest time, such as 90d.")
 @click.option("--time", metavar="COLUMN", help="The clock for a --window, or a --half-life that is a duration.")
+@click.option(
+    "--allow-future", is_flag=True, default=None, help="Accept a time so far ahead that it erases all earlier rows."
+)
 @options.threads_option
 @click.option(
     "--checkpoint-every",
@@ -42,7 +45,7 @@ from .terminal import Interrupted, ProgressBar, say
     help="Time between saves.  [default: 10]",
 )
 @click.option("--scheduler", metavar="ADDRESS|local", help="Have a Dask cluster read the files.")
-@click.option("--watch", is_flag=True, help="Keep reading files as they land, until interrupted.")
+@click.option("--watch", is_flag=True, help="Keep reading files as they land, or a pipe that never ends.")
 @click.option("--restart", is_flag=True, help="Start over. The checkpoint is replaced once the new fit succeeds.")
 @click.option(
     "--deleted",
@@ -52,6 +55,7 @@ from .terminal import Interrupted, ProgressBar, say
 )
 @click.option("--count-duplicates", is_flag=True, help="Count a file even if its content has been read before.")
 @click.option("--allow-missing", is_flag=True, help="Go on even if missing values cost most of the rows.")
+@click.option("--skip-bad-rows", is_flag=True, help="Leave out and count rows that would be errors. It is remembered.")
 @click.option("--max-coefficients", type=click.IntRange(1), metavar="N", help="Refuse a larger model.  [default: 4096]")
 @click.option("--max-levels", type=click.IntRange(1), metavar="N", help="Refuse a larger key.  [default: 20000000]")
 @click.option("--max-groups", type=click.IntRange(1), metavar="N", help="Refuse more groups.  [default: 100000]")
@@ -80,11 +84,10 @@ def fit(sources: tuple[str, ...], no_intercept: bool, scheduler: str | None, **r
                 arguments["client"] = stack.enter_context(connected(scheduler, rest["threads"] or default_threads()))
             model = streamblr.fit(sources, on_progress=stack.enter_context(ProgressBar()), **arguments)
     except Interrupted:
-        say(
-            "Stopped. Nothing from the pipe was counted."
-            if "-" in sources
-            else "Stopped. Run the same command to go on."
-        )
+        if "-" in sources and not rest["watch"]:
+            say("Stopped. Nothing from the pipe was counted. To save as it goes, it needs `watch=True`.")
+        else:
+            say("Stopped. Run the same command to go on.")
         if rest["watch"]:
             return
         raise

@@ -91,7 +91,7 @@ def show(checkpoint: str, as_json: bool, as_csv: bool, files: bool, effects: str
     elif effects is not None:
         _show_effects(model.effects(effects), as_json, as_csv)
     elif as_json:
-        print_json(model.summary(level).to_dict())
+        print_json(model.summary(level).to_dict() | {"metadata": model.metadata})
     elif as_csv:
         from streamblr.io.writers import write_tables
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+import json
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -13,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from streamblr import checkpoint
+from streamblr.checkpoint import metadata as stored_metadata
 from streamblr.contents import removal, union
 from streamblr.contents.contents import Contents
 from streamblr.contents.removal import Paths
@@ -75,6 +78,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("streamblr")
 
+# With whether it came from a SequentialPosterior, and its metadata.
+_State = tuple[Settings, Store | None, Ledger, bool, dict[str, Any]]
+
 
 class Model(Results):
     """Bayesian linear regression on named columns. Safe to share between threads.
@@ -86,8 +92,13 @@ class Model(Results):
     keeps only the rows that near to the latest time. The prior arguments are
     those of `SequentialPosterior`, and also take dicts by column or coefficient name; `prior` is a file of
     means and SDs. `where` is a condition, such as 'price > 0', that a row must meet to be learned from. The first
-    data fix each column's kind.
+    data fix each column's kind. A time so far ahead that it would erase the other rows is refused without
+    `allow_future`.
+
+    `metadata` is a small JSON object of your own, which is saved, loaded and copied with the model.
     """
+
+    metadata: dict[str, Any]
 
     @names_unknown_arguments
     def __init__(
@@ -111,13 +122,14 @@ class Model(Results):
         half_life: HalfLife = None,
         window: Duration = None,
         time: str | None = None,
+        allow_future: bool = False,
         missing_values: MissingWords = None,
         max_coefficients: int = MAX_COEFFICIENTS,
         max_levels: int = MAX_LEVELS,
         max_groups: int = MAX_GROUPS,
     ) -> None:
         options = {name: value for name, value in locals().items() if name != "self"}
-        self.__setstate__((Settings.of(**prior_arguments(options)), None, Ledger(), False))
+        self.__setstate__((Settings.of(**prior_arguments(options)), None, Ledger(), False, {}))
 
     # Learning
 
@@ -143,15 +155,40 @@ class Model(Results):
                 pass
             self._learn([events.completed(self.settings, row, y, weight)], weight, None)
 
-    def update_many(self, rows: Iterable[Row], *, max_new_levels: int | None = None) -> None:
-        """Learn from dicts that hold their targets: from all of them, or from none if one is bad."""
-        if rows := list(rows):
+    def update_many(
+        self, rows: Iterable[Row], *, max_new_levels: int | None = None, metadata: dict[str, Any] | None = None
+    ) -> None:
+        """Learn from dicts that hold their targets: from all of them, or from none if one is bad.
+
+        The keys of `metadata` are set in the same step, so a save from any thread has both or neither.
+        """
+        if (rows := list(rows)) and metadata is None:
             with self._lock:
                 self._learn(rows, None, max_new_levels)
+        elif metadata is not None:
+            with self._setting(metadata):
+                if rows:
+                    self._learn(rows, None, max_new_levels)
+
+    @contextmanager
+    def _setting(self, metadata: dict[str, Any]) -> Iterator[None]:
+        """Holds the lock. Even an interrupt sets the keys exactly if the block's rows have been counted."""
+        changes = stored_metadata.checked(metadata)
+        with self._lock:
+            before = self.n_rows
+            try:
+                yield
+                self.metadata.update(changes)
+            except BaseException:
+                if self.n_rows != before:
+                    self.metadata.update(changes)
+                raise
 
     def _learn(self, rows: list[Row], weight: Any, max_new: int | None) -> None:
         store = self._store_for(rows)
         parsed, filtered = events.to_learn(store.design, rows, weight)
+        if self.settings.time is not None and (leap := self.contents.leap_among(store.design, parsed)):
+            raise events.refusal_of_time(store.design, rows, weight, leap.first)
         self.contents.learn(store, parsed, filtered, max_new, judge=True)
 
     def replay(self, rows: list[Row]) -> None:
@@ -164,32 +201,39 @@ class Model(Results):
             parsed, filtered = events.to_learn(Design(settings, store.design.columns), rows)
             self.contents.learn(store, parsed, filtered, None, judge=False)
 
-    def update_table(self, table: Any) -> None:
+    def update_table(self, table: Any, *, metadata: dict[str, Any] | None = None) -> None:
         """Learn from an Arrow, pandas, Polars or DuckDB table, or a dict of columns, wholly or not at all.
 
         It is read in flat memory. Rows with a null or NaN in a column that the model uses are skipped and counted.
+        `metadata` is as in `update_many`.
         """
         batches = Batches.of(table, self.settings.missing_values)
         design = self.design or Design.resolve(self.settings, batches.features(), batches.describe)
-        self.absorb(design, frames.summarise(design, batches), batches.name)
+        rows = frames.summarise(design, batches)
+        with self._setting({} if metadata is None else metadata):
+            self.absorb(design, rows, batches.name)
 
     def absorb(self, design: Design, rows: SteppedSummary, source: str) -> None:
         """Add one table's rows, summarised under `design`, which becomes the model's if it has none yet."""
         with self._lock:
+            self.contents.require_no_leap(design, rows.stretches)
             self.contents.absorb(design, rows, source)
 
     def merge(self, other: Model) -> None:
         """Add the rows that `other` has seen. Columns and levels align by name, and the prior counts once.
 
         So do the rows that copies of one model share, and a file that either has taken out stays out.
+        The `metadata` keeps its values, and gains the keys that only `other` has.
         """
         if not isinstance(other, Model) or other is self:
             raise UsageError("merge takes another Model.")
-        theirs = Contents(*other.__getstate__()[:3])
+        settings, store, ledger, _, metadata = other.__getstate__()
+        theirs = Contents(settings, store, ledger)
         with self._lock:
             self.settings.forgetting.require_mergeable()
             self.settings.require_same_model(theirs.settings)
             union.merge(self.contents, theirs)
+            self.metadata.update(metadata | self.metadata)
 
     def remove(self, paths: Paths, *, threads: int | None = None) -> list[str]:
         """Take out the counted files at these paths, or in these folders or globs, whether or not they still exist.
@@ -332,6 +376,11 @@ class Model(Results):
     def n_filtered(self) -> int:
         """Rows and events that `where` left out, not counting files that were passed over for their folders."""
         return self.contents.skipped.filtered
+
+    @property
+    def n_bad(self) -> int:
+        """Rows that a fit left out under `skip_bad_rows`."""
+        return self.contents.skipped.bad
 
     @property
     def missing(self) -> dict[str, int]:
@@ -479,6 +528,7 @@ class Model(Results):
                 "keyed": store.to_state() if isinstance(store, KeyedStore) else None,
                 "ledger": ledger.to_state(),
                 "arrays": self._of_arrays,
+                "metadata": stored_metadata.as_text(self.metadata),
             }
         return checkpoint.Checkpoint(state, snapshot.table(with_cov=True), ledger.journal)
 
@@ -491,6 +541,7 @@ class Model(Results):
                 if state.get(name) is not None:
                     store = form.from_state(state[name], Design(settings, columns_from_state(state["columns"])))
             model = cls._of(settings, store, Ledger.from_state(state["ledger"], stored.journal), state["arrays"])
+            model.metadata = dict(json.loads(state.get("metadata", "{}")))
         if stored.requests:
             model.contents.resume_run()
             stored.replay(model.replay)
@@ -512,15 +563,17 @@ class Model(Results):
         cls, settings: Settings, store: Store | None, ledger: Ledger | None = None, of_arrays: bool = False
     ) -> Model:
         model = cls.__new__(cls)
-        model.__setstate__((settings, store, ledger or Ledger(), of_arrays))
+        model.__setstate__((settings, store, ledger or Ledger(), of_arrays, {}))
         return model
 
-    def __getstate__(self) -> tuple[Settings, Store | None, Ledger, bool]:
+    def __getstate__(self) -> _State:
         with self._lock:
-            return self.settings, self._store and self._store.copy(), self.contents.sealed().copy(), self._of_arrays
+            store, ledger = self._store and self._store.copy(), self.contents.sealed().copy()
+            return self.settings, store, ledger, self._of_arrays, copy.deepcopy(copy.copy(self.metadata))
 
-    def __setstate__(self, state: tuple[Settings, Store | None, Ledger, bool]) -> None:
+    def __setstate__(self, state: _State) -> None:
         self._lock, self.contents, self._of_arrays = fork_safe_lock(), Contents(*state[:3]), state[3]
+        self.metadata = state[4]
 
     @property
     def settings(self) -> Settings:

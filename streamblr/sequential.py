@@ -339,6 +339,12 @@ class SequentialPosterior(Results):
             return int(self._store.rows(groups).sum())
 
     @property
+    def latest_time(self) -> float:
+        """Of any group, under a half-life that is a duration."""
+        with self._lock:
+            return float(self._store.clocks().max(initial=-math.inf))
+
+    @property
     def column_means(self) -> Array:
         """The weighted mean of each feature and then of each target, after forgetting."""
         with self._lock:

@@ -15,6 +15,7 @@ from typing import Any
 from streamblr.contents.packing import absorbed, bounds_of, spelled_out
 from streamblr.contents.rebuilding import rebuilt
 from streamblr.contents.run import Run
+from streamblr.design import future
 from streamblr.design.events import Event, Row
 from streamblr.design.named_summary import Skipped
 from streamblr.design.settings import Settings
@@ -49,6 +50,7 @@ class Contents:
         self._branches: tuple[object, str, str | None] | None = None  # a process, its branch for files and its run's
         self._behind = False  # whether the store of a windowed model has yet to follow the parts
         self.latest = max((part.latest for part in ledger.parts), default=-math.inf)
+        self._reached = -math.inf  # a time that the model is known to have had
         self._adopt(store)
 
     def _adopt(self, store: Store | None) -> None:
@@ -78,7 +80,7 @@ class Contents:
         """With no run open."""
 
         def assign() -> None:
-            self.ledger = ledger or self.ledger
+            self.ledger, self._reached = ledger or self.ledger, -math.inf
             self.ledger.parts, self.latest = parts, max([part.latest for part in parts], default=-math.inf)
             self._adopt(store)
 
@@ -242,6 +244,28 @@ class Contents:
             finish(run.commit, staged)
         if latest > self.latest:
             finish(self._advance, latest)
+
+    # Times in the future
+
+    def first_leap(self, design: Design, stretches: future.Stretches) -> future.Stretch | None:
+        """The first of these times that would erase the model, or the rows that come with it."""
+        if not stretches or max(stretch.last for stretch in stretches) <= future.reach(design, self._reached):
+            return None
+        # That takes a look at every group, so it is left until a time is in doubt.
+        self._reached = self.latest if self.settings.window or self.learned is None else self.learned.latest_time
+        return future.first_leap(design, self._reached, stretches)
+
+    def leap_among(self, design: Design, events: Sequence[Event]) -> future.Stretch | None:
+        limit = future.reach(design, self._reached)
+        for event in events:
+            if event.time > limit:
+                times = {event.time for event in events if event.weight > 0}
+                return self.first_leap(design, tuple(future.Stretch(time, time) for time in times))
+        return None
+
+    def require_no_leap(self, design: Design, stretches: future.Stretches) -> None:
+        if leap := self.first_leap(design, stretches):
+            raise future.refusal(design, leap)
 
     # The window
 

@@ -17,7 +17,7 @@ from streamblr.ledger.parts import Member, Part, Parts
 
 
 def _changes(store: Store) -> int:
-    return store.rows + store.skipped.rows + store.skipped.filtered
+    return store.rows + store.skipped.rows + store.skipped.filtered + store.skipped.bad
 
 
 class Run:

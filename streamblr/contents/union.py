@@ -80,6 +80,8 @@ def _united_ledger(mine: Ledger, theirs: Ledger, outdated: set[str]) -> Ledger:
     numbers = {old: ledger.put(entry) for old, entry in theirs.numbered.items() if entry.mark not in outdated}
     ledger.paths |= {path: (stamp, numbers[old]) for path, (stamp, old) in theirs.paths.items() if old in numbers}
     ledger.options, ledger.history = theirs.options | mine.options, history.united(mine.history, theirs.history)
+    if "time_limit" in theirs.options:  # the earlier one holds for the files of both
+        ledger.options["time_limit"] = min(ledger.options["time_limit"], theirs.options["time_limit"])
     ledger.journal = _later_position(mine, theirs)
     return ledger
 

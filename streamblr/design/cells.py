@@ -9,6 +9,7 @@ from typing import TypeVar
 import pyarrow as pa
 
 from streamblr.design import buffers
+from streamblr.design.columns import Unclear
 from streamblr.design.missing import DEFAULT_MISSING, MissingValues
 from streamblr.design.numbers import NumberStyle
 
@@ -18,9 +19,19 @@ _PLACEHOLDER = re.compile(r"\D+|-?\d+")
 
 
 class BadCell(Exception):
-    def __init__(self, row: int, cell: str, problem: str) -> None:
-        super().__init__(f"{cell[:80]!r} {problem}")
-        self.row = row
+    """`problems` says what is wrong in each row that has been found at fault. The message is the first row's."""
+
+    def __init__(self, problems: dict[int, str]) -> None:
+        super().__init__(problems[min(problems)])
+        self.problems = problems
+
+
+class UnclearCell(BadCell):
+    """See `Unclear`."""
+
+
+def quoted(cell: str, problem: str) -> str:
+    return f"{cell[:80]!r} {problem}"
 
 
 def parse_distinct(
@@ -29,14 +40,21 @@ def parse_distinct(
     """The value of each different cell, and each row's index into those."""
     encoded = cells.dictionary_encode()
     parsed: list[T | None] = []
+    problems: dict[int, str] = {}
     for text in map(str.strip, encoded.dictionary.to_pylist()):
         try:
             parsed.append(None if missing.is_value(text) else parse(text))
+        except Unclear as error:
+            if not problems:
+                raise UnclearCell({encoded.indices.to_pylist().index(len(parsed)): quoted(text, str(error))}) from None
+            break
         except ValueError as error:
-            problem = str(error)
+            problems[len(parsed)] = quoted(text, str(error))
             if _PLACEHOLDER.fullmatch(text):
-                problem += " If it stands for a missing value, name it in `missing_values=`."
-            raise BadCell(encoded.indices.to_pylist().index(len(parsed)), text, problem) from None
+                problems[len(parsed)] += " If it stands for a missing value, name it in `missing_values=`."
+            parsed.append(None)
+    if problems:
+        raise BadCell({row: problems[code] for row, code in enumerate(encoded.indices.to_pylist()) if code in problems})
     return parsed, encoded.indices
 
 
@@ -59,11 +77,26 @@ def parsed_floats(cells: pa.Array, parse: Callable[[str], float], missing: Missi
     return buffers.numbers(parsed, pa.float64()).take(rows)
 
 
+def _require_numbers(cells: pa.Array, style: NumberStyle, missing: MissingValues) -> None:
+    """Finds a few bad cells without parsing all the plain numbers around them in Python."""
+    import pyarrow.compute as pc
+
+    others = pc.indices_nonzero(pc.invert(pc.match_substring_regex(cells, r"^-?\d+(\.\d*)?([eE][-+]?\d+)?$")))
+    if 4 * len(others) < len(cells):
+        try:
+            parse_distinct(cells.take(others), style.parse, missing)
+        except BadCell as bad:
+            rows = others.to_pylist()
+            raise type(bad)({rows[place]: problem for place, problem in bad.problems.items()}) from None
+
+
 def to_numbers(cells: pa.Array, style: NumberStyle, missing: MissingValues, symbol: str = "") -> pa.Array:
     """`cells` are text, or floats that Arrow has read already. `symbol` is as in `NumberStyle.parse`."""
     numbers = cells if cells.type == pa.float64() else None
     if numbers is None and not symbol and style.decimal == "." and not style.doubts(b"."):
         numbers = cast_cells(cells, pa.float64(), missing=missing)
+        if numbers is None:
+            _require_numbers(cells, style, missing)
     if numbers is None:
         numbers = parsed_floats(cells, partial(style.parse, symbol=symbol), missing)
     return without_codes(buffers.nan_to_null(numbers), missing)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -12,7 +13,8 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import pyarrow as pa
 
-from streamblr.design import buffers, kinds, values
+from streamblr.design import buffers, future, kinds, values
+from streamblr.design.bad_rows import NO_BAD_ROWS, BadChunkError, BadRows
 from streamblr.design.columns import Kind
 from streamblr.design.comparisons import TEXT, WALL
 from streamblr.design.expressions import Factor
@@ -25,7 +27,6 @@ from streamblr.design.numeric import blank_codes, numeric_of
 from streamblr.design.row_digest import NO_ROWS, RowDigest
 from streamblr.design.settings import stated_missing
 from streamblr.design.terms import MOST_DENSE_LEVELS, Design, Level, Levels, Term
-from streamblr.errors import DataError
 from streamblr.linalg.arrays import LARGEST, UNUSABLE, Array, Indices, Mask, scratch, suspect, unusable
 from streamblr.linalg.gram import Indicators
 from streamblr.summaries.blocks import Block
@@ -47,6 +48,7 @@ class Encoded:
     keyed: list[tuple[Indices, Labels]] | None = None
     filtered: int = 0
     digest: RowDigest = NO_ROWS  # where it was asked for
+    bad: BadRows = NO_BAD_ROWS
 
 
 class _Labelled(NamedTuple):
@@ -102,9 +104,13 @@ class _Encoder:
         self.categories: dict[str, _Labelled | KeyColumn] = {}  # by factor, for the rows that are kept
         self.labelled: dict[str, _Labelled | KeyColumn] = {}
 
-    def _refuse(self, name: str, row: int, problem: str) -> NoReturn:
-        where = self.chunk.locate(row if self.kept is None else int(self.kept[row]))
-        raise DataError(f"{self.chunk.source}, {where}: {name!r} {problem}")
+    def _refuse(self, name: str, bad: Mask, problem: Callable[[int], str]) -> NoReturn:
+        """`bad` marks some of the rows that are kept so far, and `problem` takes the place of one among those."""
+        places = np.flatnonzero(bad).tolist()
+        place_of = dict(zip(places if self.kept is None else self.kept[places].tolist(), places, strict=True))
+        raise BadChunkError.at(
+            place_of, lambda row: f"{self.chunk.source}, {self.chunk.locate(row)}: {name!r} {problem(place_of[row])}"
+        )
 
     def _read(self) -> Array:
         buffer, self.missing = self.numeric.read(self.chunk, stated_missing(self.missing_values))
@@ -128,14 +134,22 @@ class _Encoder:
             numbers = buffers.floats(buffers.whole(column.cast(pa.float64()))).copy()
             blank_codes(numbers, column.type, stated_missing(self.missing_values).numbers)
             if (fractions := np.floor(numbers) < numbers).any():
-                self._refuse(name, row := int(fractions.argmax()), kinds.not_a_level(f"{numbers[row]:g}"))
+                self._refuse(name, fractions, lambda row: kinds.not_a_level(f"{numbers[row]:g}"))
+
+    def _require_before_limit(self, times: Array) -> None:
+        if (ahead := times >= self.chunk.time_limit).any():
+            self._refuse(str(self.design.settings.time), ahead, lambda row: future.problem(self.design, times[row]))
 
     def _sort_out(self, name: str, bad: Mask, out: Array) -> None:
         """NaN is missing, like null. Infinity is an error."""
+
+        def problem(row: int) -> str:
+            value = out[np.nanargmax(np.abs(out[:, row])), row]
+            return f"is {value:g}, infinite or too large. Correct it or make it null."
+
         rows = np.flatnonzero(bad & ~self.missing[name] if name in self.missing else bad)
         if len(endless := rows[(np.abs(out[:, rows]) > LARGEST).any(axis=0)]):
-            value = out[np.nanargmax(np.abs(out[:, endless[0]])), endless[0]]
-            self._refuse(name, endless[0], f"is {value:g}, infinite or too large. Correct it or make it null.")
+            self._refuse(name, np.isin(np.arange(self.rows), endless), problem)
         self.missing[name] = self.missing[name] | bad if name in self.missing else bad
 
     def _label(self, name: str, column: pa.ChunkedArray) -> _Labelled | KeyColumn:
@@ -162,6 +176,10 @@ class _Encoder:
                 return KeyColumn.of(coded, missing)
             return compacted(coded.codes, coded.size, labels_of, _sorted if in_term else list, True)
         except values.Unfit as error:
+            if problems := values.unfit_levels(column):
+                raise self.chunk.unfit(name, problems) from None
+            if pa.types.is_dictionary(column.type):  # the value at fault may be that of no row
+                return self._label(name, column.cast(column.type.value_type))
             raise error.of(name, self.chunk.source) from None
 
     def _outgrows(self, codes: Indices, size: int) -> bool:
@@ -173,11 +191,13 @@ class _Encoder:
         with np.errstate(all="ignore"):
             product: Array = reduce(np.multiply, (factor.evaluate(self.numbers) for factor in factors))
         if (bad := unusable(product)) is not None:
-            row = int(bad.argmax())
             inputs = [name for factor in factors for name in factor.inputs if name in self.numeric.slots]
-            given = ", ".join(f"{name} = {self.numbers[name][row]:g}" for name in inputs)
-            name = ":".join(factor.name for factor in factors)
-            self._refuse(name, row, f"is {UNUSABLE} at {given}. Correct the row or change the formula.")
+
+            def problem(row: int) -> str:
+                given = ", ".join(f"{name} = {self.numbers[name][row]:g}" for name in inputs)
+                return f"is {UNUSABLE} at {given}. Correct the row or change the formula."
+
+            self._refuse(":".join(factor.name for factor in factors), bad, problem)
         return product
 
     def _categories(self, factor: Factor) -> _Labelled | KeyColumn:
@@ -248,7 +268,7 @@ class _Encoder:
         if settings.weight in slots and (idle := buffer[slots[settings.weight].start] <= 0).any():
             weights = buffer[slots[settings.weight].start]
             if (negative := (weights < 0) & (True if gone is None else ~gone)).any():
-                self._refuse(settings.weight, int(negative.argmax()), "is negative. A weight must be 0 or more.")
+                self._refuse(settings.weight, negative, lambda _: "is negative. A weight must be 0 or more.")
             gone = idle if gone is None else gone | idle
         block = Block(buffer[: 1 + width])
         if gone is not None:
@@ -277,6 +297,8 @@ class _Encoder:
         block.weights, block.times = (
             self.numbers[name].copy() if name in slots else None for name in (settings.weight, settings.time)
         )
+        if self.chunk.time_limit < math.inf and block.times is not None:
+            self._require_before_limit(block.times)
         found = [] if self.keyed else list(takewhile(bool, map(self._indicators, design.sparse)))
         sparse, levels = [one[0] for one in found if one], [one[1] for one in found if one]
         if len(found) < len(design.sparse) or (self.learning and design.needs_keys(list(map(len, levels)))):
@@ -306,16 +328,41 @@ def encode(
 
     With them, the rows that fail the model's filter are left out first, and nothing else in them is looked at.
     For `learning`, the limit on coefficients holds, the block may mark rows as dropped instead, and it is `keyed`
-    wherever it needs to be. With `digest`, the usable rows are digested too.
+    wherever it needs to be. With `digest`, the usable rows are digested too. A bad row is an error, unless the chunk
+    skips those.
     """
-    if design.filter is None or not targets or chunk.is_filtered:
-        return _Encoder(design, chunk, targets, learning, keyed).encode(digest)
-    passed = passing(design.filter, chunk)
-    if passed.chunk.table.num_rows:
-        rows = _Encoder(design, passed.chunk, targets, learning, keyed).encode(digest)
-    else:
+    bad, rest = chunk.bad, chunk
+    good: Indices | None = None
+    while True:  # each round leaves out all the rows that have one kind of fault in one column
+        try:
+            rows = _encode_passing(design, rest, targets, learning, keyed, digest)
+            break
+        except BadChunkError as error:
+            if not chunk.skips_bad_rows:
+                raise
+            good = np.delete(np.arange(chunk.table.num_rows) if good is None else good, error.rows)
+            bad, rest = bad.plus(error.found), chunk.taken(good)
+    if good is not None:
+        rows.kept = good if rows.kept is None else good[rows.kept]
+    rows.bad = bad
+    return rows
+
+
+def _encode_passing(design: Design, chunk: Chunk, targets: bool, learning: bool, keyed: bool, digest: bool) -> Encoded:
+    def encoded(some: Chunk) -> Encoded:
+        if some.table.num_rows:
+            return _Encoder(design, some, targets, learning, keyed).encode(digest)
         nothing = Block(np.empty((1 + numeric_of(design, targets).width, 0)))
-        rows = Encoded(nothing, design.no_levels(), [], None, None, 0, {})
+        return Encoded(nothing, design.no_levels(), [], None, None, 0, {})
+
+    if design.filter is None or not targets or chunk.is_filtered:
+        return encoded(chunk)
+    passed = passing(design.filter, chunk)
+    try:
+        rows = encoded(passed.chunk)
+    except BadChunkError as error:
+        error.rows = error.rows if passed.kept is None else passed.kept[error.rows].tolist()
+        raise
     if passed.kept is not None:
         rows.kept = passed.kept if rows.kept is None else passed.kept[rows.kept]
     rows.filtered, rows.skipped = passed.filtered, rows.skipped + passed.undecided

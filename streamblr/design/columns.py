@@ -29,6 +29,10 @@ class Column:
     zone: str | None = None
 
 
+class Unclear(ValueError):
+    """A cell can be read in two ways. It is no bad row, since an option says which way is meant."""
+
+
 class Unfit(ValueError):
     """A column cannot be used as asked. The message continues 'column x ...'."""
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from streamblr.design import kinds, times
+from streamblr.design import future, kinds, times
 from streamblr.design.columns import Column, Kind, Unfit, find_column, matches
 from streamblr.design.comparisons import TEXT, WALL, Texts, WithNumbersOfTexts
 from streamblr.design.conditions import FALSE, TRUE, UNDECIDED, Test
@@ -250,6 +250,13 @@ def to_learn(design: Design, rows: list[Row], weight: Any = None) -> tuple[list[
     each = _each(lambda row: _parse(design, row, True, weight) if passes(where, row) else None, rows)
     kept = [event for event in each if event is not None]
     return kept, len(rows) - len(kept)
+
+
+def refusal_of_time(design: Design, rows: list[Row], weight: Any, moment: float) -> DataError:
+    """For the first of the rows that would be learned at this time."""
+    times_of_rows = ([event.time for event in to_learn(design, [row], weight)[0]] for row in rows)
+    place = next(i for i, own in enumerate(times_of_rows) if moment in own)
+    return future.refusal(design, future.Stretch(moment, moment, f"rows[{place}]" if len(rows) > 1 else ""))
 
 
 def _read_for_test(

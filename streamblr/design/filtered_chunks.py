@@ -12,13 +12,10 @@ from streamblr.design.columns import Kind, Unfit
 from streamblr.design.comparisons import TEXT, WALL, Texts, WithNumbersOfTexts
 from streamblr.design.conditions import FALSE, TRUE, UNDECIDED, Test
 from streamblr.design.filters import Filter
-from streamblr.design.numeric import Chunk, blank_codes, read_column
+from streamblr.design.numeric import Chunk, blank_codes, read_column, without_views
 from streamblr.design.settings import stated_missing
 from streamblr.errors import DataError
 from streamblr.linalg.arrays import Indices, Mask
-
-# Not every version of Arrow can pick rows from views.
-_WITHOUT_VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
 class Passed(NamedTuple):
@@ -65,11 +62,8 @@ def _read(where: Filter, chunk: Chunk) -> tuple[dict[Any, Any], dict[str, Mask]]
 
 
 def _rows(chunk: Chunk, passes: Mask, kept: Indices) -> Chunk:
-    table, bits = chunk.table, pa.py_buffer(np.packbits(passes, bitorder="little"))
+    table, bits = without_views(chunk.table), pa.py_buffer(np.packbits(passes, bitorder="little"))
     mask = pa.Array.from_buffers(pa.bool_(), len(passes), [None, bits])
-    for i, field in enumerate(table.schema):
-        if field.type in _WITHOUT_VIEWS:
-            table = table.set_column(i, field.name, table.column(i).cast(_WITHOUT_VIEWS[field.type]))
     return chunk._replace(
         table=table.filter(mask),
         locate=lambda row: chunk.locate(int(kept[row])),

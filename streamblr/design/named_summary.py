@@ -71,32 +71,38 @@ def levels_from_state(state: list[list[list[str]]]) -> Levels:
 
 @dataclass(frozen=True)
 class Skipped:
-    """The rows that lacked a value, and how many lacked each column's. Those that `where` `filtered` are apart."""
+    """The rows that lacked a value, and how many lacked each column's.
+
+    Those that `where` `filtered`, and the `bad` ones that a fit left out, are counted apart.
+    """
 
     rows: int = 0
     by_column: Counter[str] = field(default_factory=Counter)
     filtered: int = 0
+    bad: int = 0
 
     @classmethod
     def of(cls, rows: Encoded) -> Skipped:
-        return (
-            cls(rows.skipped, Counter(rows.missing), rows.filtered) if rows.skipped or rows.filtered else _NONE_SKIPPED
-        )
+        if not (rows.skipped or rows.filtered or rows.bad.total):
+            return _NONE_SKIPPED
+        return cls(rows.skipped, Counter(rows.missing), rows.filtered, rows.bad.total)
 
     def __add__(self, other: Skipped) -> Skipped:
-        if not (other.rows or other.filtered):
+        if not (other.rows or other.filtered or other.bad):
             return self
-        return Skipped(self.rows + other.rows, self.by_column + other.by_column, self.filtered + other.filtered)
+        by_column = self.by_column + other.by_column
+        return Skipped(self.rows + other.rows, by_column, self.filtered + other.filtered, self.bad + other.bad)
 
     def __sub__(self, other: Skipped) -> Skipped:
-        return Skipped(self.rows - other.rows, self.by_column - other.by_column, self.filtered - other.filtered)
+        by_column = self.by_column - other.by_column
+        return Skipped(self.rows - other.rows, by_column, self.filtered - other.filtered, self.bad - other.bad)
 
     def to_state(self) -> dict[str, Any]:
-        return {"rows": self.rows, "by_column": dict(sorted(self.by_column.items())), "filtered": self.filtered}
+        return vars(self) | {"by_column": dict(sorted(self.by_column.items()))}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Skipped:
-        return cls(state["rows"], Counter(state["by_column"]), state.get("filtered", 0))
+        return cls(state["rows"], Counter(state["by_column"]), state.get("filtered", 0), state.get("bad", 0))
 
 
 _NONE_SKIPPED = Skipped()

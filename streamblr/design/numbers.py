@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 from decimal import Decimal
 
+from streamblr.design.columns import Unclear
 from streamblr.runtime.lazy import cached_property
 
 _BOOLEANS = {"true": 1.0, "false": 0.0}
@@ -114,7 +115,7 @@ class NumberStyle:
             in_doubt = self._semicolons or ("," in text and not is_money)
             if other is None or other == value or not in_doubt:
                 return value
-            raise ValueError(f"could be {value:.15g} or {other:.15g}. Give `decimal='.'` or `decimal=','`.")
+            raise Unclear(f"could be {value:.15g} or {other:.15g}. Give `decimal='.'` or `decimal=','`.")
         if other is not None:
             raise ValueError(
                 f"is not a number when the decimal mark is {mark!r}. Correct it, or give "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
@@ -10,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from streamblr.design import buffers, times, values
-from streamblr.design.cells import BadCell
+from streamblr.design.bad_rows import NO_BAD_ROWS, BadChunkError, BadRows
+from streamblr.design.cells import BadCell, UnclearCell
 from streamblr.design.columns import Column, Kind, Unfit
 from streamblr.design.kinds import STRINGS
 from streamblr.design.missing import MissingValues
@@ -35,21 +37,44 @@ class Chunk(NamedTuple):
     missing_values: tuple[str, ...] | None = None  # where a run overrides the model's
     ruled_out: int = 0  # in a chunk without rows, those that a filter did not need to read
     is_filtered: bool = False  # whether a filter has been applied, in place of the model's
+    skips_bad_rows: bool = False
+    bad: BadRows = NO_BAD_ROWS  # lines of text that were left out of the table
+    time_limit: float = math.inf  # from which a row's time makes it bad
+
+    def refusal(self, name: str, problems: Mapping[int, str]) -> BadChunkError:
+        """For some cells of a column."""
+        return BadChunkError.at(
+            problems, lambda row: f"{self.source}, {self.locate(row)}, column {name!r}: {problems[row]}"
+        )
+
+    def unfit(self, name: str, errors: Mapping[int, Unfit]) -> BadChunkError:
+        return BadChunkError.at(errors, lambda row: str(errors[row].of(name, f"{self.source}, {self.locate(row)}")))
 
     def part(self, start: int, rows: int) -> Chunk:
         return self._replace(
             table=self.table.slice(start, rows),
             locate=lambda row: self.locate(start + row),
             written={name: text.slice(start, rows) for name, text in self.written.items()},
+            bad=NO_BAD_ROWS,
         )
 
     def taken(self, rows: Indices) -> Chunk:
         places = buffers.from_numpy(rows)
         return self._replace(
-            table=self.table.take(places),
+            table=without_views(self.table).take(places),
             locate=lambda row: self.locate(int(rows[row])),
             written={name: text.take(places) for name, text in self.written.items()},
+            bad=NO_BAD_ROWS,
         )
+
+
+def without_views(table: pa.Table) -> pa.Table:
+    """Not every version of Arrow can pick rows from views."""
+    plain = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+    for i, field in enumerate(table.schema):
+        if field.type in plain:
+            table = table.set_column(i, field.name, table.column(i).cast(plain[field.type]))
+    return table
 
 
 def blank_codes(out: Array, kind: pa.DataType, codes: tuple[float, ...]) -> None:
@@ -109,9 +134,13 @@ def read_column(
     try:
         return _fill(column, chunk.written.get(name), wanted, missing, out, wall)
     except Unfit as error:
+        if rows := values.far_times(column):
+            raise chunk.unfit(name, dict.fromkeys(rows, error)) from None
         raise error.of(name, chunk.source) from None
+    except UnclearCell as cell:
+        raise DataError(str(chunk.refusal(name, cell.problems))) from None
     except BadCell as cell:
-        raise DataError(f"{chunk.source}, {chunk.locate(cell.row)}, column {name!r}: {cell}") from None
+        raise chunk.refusal(name, cell.problems) from None
 
 
 class Numeric:

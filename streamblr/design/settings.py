@@ -24,7 +24,7 @@ MAX_LEVELS = 20_000_000
 MAX_GROUPS = 100_000
 _LIMITS = ("max_coefficients", "max_levels", "max_groups")
 # What a later run may change without starting over.
-_CHANGEABLE = (*_LIMITS, "missing_values")
+_CHANGEABLE = (*_LIMITS, "missing_values", "allow_future")
 _PRIOR = tuple(field.name for field in fields(Prior))
 
 
@@ -96,6 +96,7 @@ class Settings:
     every_other: bool = False  # whether the features are whatever other columns the first data had
     where: str | None = None
     window: Window | None = None
+    allow_future: bool = False
 
     @classmethod
     def of(
@@ -112,6 +113,7 @@ class Settings:
         intercept: bool = True,
         half_life: HalfLife = None,
         window: Duration = None,
+        allow_future: bool = False,
         max_coefficients: int = MAX_COEFFICIENTS,
         max_levels: int = MAX_LEVELS,
         max_groups: int = MAX_GROUPS,
@@ -146,6 +148,7 @@ class Settings:
             intercept=bool(intercept),
             forgetting=forgetting,
             window=Window.parse(window),
+            allow_future=bool(allow_future),
             prior=Prior(**prior),
             max_coefficients=max_coefficients,
             max_levels=max_levels,
@@ -256,6 +259,7 @@ class Settings:
                     f"or leave the option out."
                 )
         limits = {limit: given[limit] for limit in _LIMITS if limit in given}
+        limits["allow_future"] = bool(given.get("allow_future", self.allow_future))
         return replace(self, **limits, missing_values=missing_words(given.get("missing_values", self.missing_values)))
 
     def require_same_model(self, other: Settings) -> None:

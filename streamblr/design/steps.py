@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from streamblr.design import buffers
+from streamblr.design import buffers, future
+from streamblr.design.bad_rows import MOST_NAMED
 from streamblr.design.chunks import Chunk, Encoded, encode
 from streamblr.design.labels import Apart
 from streamblr.design.named_summary import NamedSummary, Skipped
@@ -29,6 +30,8 @@ class SteppedSummary:
     digest: RowDigest | None = field(default_factory=RowDigest)  # None where it was not taken
     latest: float = -math.inf  # of the rows' times, under a window
     left: float = -math.inf  # the latest step that has been left out
+    stretches: future.Stretches = ()  # of the rows' times
+    bad_rows: tuple[str, ...] = ()  # what is wrong with the first few that were left out
 
     @classmethod
     def whole(cls, rows: NamedSummary, digest: RowDigest | None = None) -> SteppedSummary:
@@ -42,11 +45,14 @@ class SteppedSummary:
 
         def of_chunk(chunk: Chunk) -> tuple[SteppedSummary, str]:
             encoded = encode(design, chunk, learning=True, digest=digest)
+            stretches = _stretches_of(design, chunk, encoded)
             if design.settings.window and encoded.keys:
-                return cls._by_step(design, chunk, encoded), chunk.source
-            rows = cls.whole(NamedSummary.of(design, encoded, chunk.source), encoded.digest if digest else None)
-            if design.settings.window:  # no row tells a time, so the skipped ones belong to no step
-                rows.steps = {}
+                rows = cls._by_step(design, chunk, encoded)
+            else:
+                rows = cls.whole(NamedSummary.of(design, encoded, chunk.source), encoded.digest if digest else None)
+                if design.settings.window:  # no row tells a time, so the skipped ones belong to no step
+                    rows.steps = {}
+            rows.stretches, rows.bad_rows = stretches, encoded.bad.named
             return rows, chunk.source
 
         total = cls()
@@ -78,6 +84,7 @@ class SteppedSummary:
         for start, end in zip([0, *ends], ends, strict=False):
             some = encode(design, ordered.part(start, end - start), learning=True)
             total.steps[int(steps[order[start]])] = NamedSummary.of(design, some, chunk.source)
+        total.steps[max(total.steps)].skipped += Skipped(bad=chunk.bad.total)  # lines that gave no row have no time
         return total
 
     def absorb(self, design: Design, later: SteppedSummary, source: str) -> None:
@@ -89,6 +96,9 @@ class SteppedSummary:
                 self.steps[step] = rows
         self.rows, self.skipped = self.rows + later.rows, self.skipped + later.skipped
         self.digest = None if self.digest is None or later.digest is None else self.digest.plus(later.digest)
+        self.bad_rows = (self.bad_rows + later.bad_rows)[:MOST_NAMED]
+        if later.stretches:
+            self.stretches = future.joined(design, self.stretches + later.stretches)
         if window := design.settings.window:
             self.latest, self.left = max(self.latest, later.latest), max(self.left, later.left)
             self.keep_from(window.first_step(self.latest))
@@ -114,7 +124,16 @@ class SteppedSummary:
         steps = {step: NamedSummary.from_state(rows) for step, rows in state["steps"]}
         digest = state["digest"] and RowDigest(*state["digest"])
         times = state.get("latest", -math.inf), state.get("left", -math.inf)
-        return cls(steps, state["rows"], Skipped.from_state(state["skipped"]), digest, *times)
+        stretches = tuple(map(future.Stretch._make, state.get("stretches", ())))
+        skipped, bad_rows = Skipped.from_state(state["skipped"]), tuple(state.get("bad_rows", ()))
+        return cls(steps, state["rows"], skipped, digest, *times, stretches, bad_rows)
+
+
+def _stretches_of(design: Design, chunk: Chunk, encoded: Encoded) -> future.Stretches:
+    def where(row: int) -> str:
+        return f"{chunk.source}, {chunk.locate(row if encoded.kept is None else int(encoded.kept[row]))}"
+
+    return () if encoded.block.times is None else future.stretches_of(design, encoded.block.times, where)
 
 
 def steps_of_rows(design: Design, chunk: Chunk, encoded: Encoded) -> Array:

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from streamblr.design import buffers
 from streamblr.design.cells import cast_cells, parse_distinct, parsed_floats
-from streamblr.design.columns import Unfit
+from streamblr.design.columns import Unclear, Unfit
 from streamblr.design.missing import DEFAULT_MISSING, MissingValues
 from streamblr.linalg.arrays import Array
 
@@ -119,7 +119,7 @@ class TimeStyle:
             readings = _readings(found["date"])
             days = {day for order, day in readings.items() if order != self._ruled_out}
             if len(days) > 1:
-                raise ValueError(
+                raise Unclear(
                     "could have the day or the month first. Give `date_format=`, such as '%d/%m/%Y' or '%m/%d/%Y'."
                 )
             if readings and not days:

@@ -73,6 +73,29 @@ def _seconds(array: pa.Array) -> Array:
     return np.asarray(whole + (counts - whole * per_second) / per_second)
 
 
+def far_times(column: pa.ChunkedArray) -> list[int]:
+    """The rows of a column of timestamps that are too far away to be read."""
+    if not types.is_timestamp(column.type):
+        return []
+    limit = _FARTHEST_SECONDS * _PER_SECOND[column.type.unit]
+    return [row for row, count in enumerate(column.cast(pa.int64()).to_pylist()) if count and abs(count) > limit]
+
+
+def _no_level(error: Exception) -> Unfit:
+    return Unfit(f"{error}. Leave it out of `features=`, or correct it.")
+
+
+def unfit_levels(column: pa.ChunkedArray) -> dict[int, Unfit]:
+    """Why each row of a column of text cannot be a level, if it cannot."""
+    problems = {}
+    for row, value in enumerate(column.to_pylist() if stored_type(column.type) in _TEXT else ()):
+        try:
+            label(value)
+        except ValueError as error:
+            problems[row] = _no_level(error)
+    return problems
+
+
 def _decimals(array: pa.Array) -> Array:
     """Correctly rounded, which Arrow's cast to float64 is not."""
     kind = array.type
@@ -183,5 +206,5 @@ class Coded:
             try:
                 labels = [label(value) for value in uuids_as_text(values).to_pylist()]
             except (ValueError, OverflowError) as error:
-                raise Unfit(f"{error}. Leave it out of `features=`, or correct it.") from None
+                raise _no_level(error) from None
         return labels + [None] * (len(codes) - len(present))

@@ -97,6 +97,10 @@ class GroupStore:
         return self._with_stacks(stacks, design=design)._gathered()
 
     @property
+    def latest_time(self) -> float:
+        return max(stack.posterior.latest_time for stack in self.stacks)
+
+    @property
     def pools(self) -> bool:
         return self.stacks[0].posterior.pools
 

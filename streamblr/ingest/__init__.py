@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Literal
 
 from streamblr.checkpoint import Writer
+from streamblr.design.bad_rows import BadRowError
 from streamblr.design.columns import Kind, listing
 from streamblr.design.settings import MissingWords, Names
 from streamblr.errors import DataError, UsageError, names_unknown_arguments
@@ -23,6 +24,7 @@ from streamblr.ingest.restart import anew, restarted, still_holds
 from streamblr.ingest.watch import watch as keep_watching
 from streamblr.io.files import File
 from streamblr.io.opening import TEXT_OPTIONS
+from streamblr.io.pipes import Pipe
 from streamblr.io.prior_file import PriorFile, prior_arguments
 from streamblr.io.skipping import may_match
 from streamblr.io.sources import Found, Input, Sources, discover
@@ -31,6 +33,9 @@ from streamblr.summaries.forgetting import HalfLife
 from streamblr.summaries.window import Duration
 
 __all__ = ["fit"]
+
+# A pipe that is open for so long may be one that never ends.
+_LONG_PIPE_SECONDS = 10.0
 
 
 @contextmanager
@@ -82,6 +87,27 @@ def _in_reading_order(sources: list[Input], model: Model) -> list[Input]:
     return files + [source for source in sources if not isinstance(source, File)]
 
 
+def _lone_pipe(inputs: list[Input]) -> Pipe:
+    if len(inputs) > 1 or not isinstance(inputs[0], Pipe):
+        raise UsageError("`watch=True` follows files and folders, or else one pipe. Fit the other sources first.")
+    return inputs[0]
+
+
+@contextmanager
+def _offering_to_watch(inputs: list[Input], *, at_once: bool) -> Iterator[None]:
+    def offer() -> None:
+        for pipe in inputs:
+            if isinstance(pipe, Pipe) and not pipe.has_ended:
+                log.warning(f"Nothing is saved until {pipe.path} ends. To save as it goes, it needs `watch=True`.")
+
+    timer = threading.Timer(_LONG_PIPE_SECONDS, offer)
+    (offer if at_once else timer.start)()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
 def _explain_missing_levels(model: Model, counts: Counts) -> None:
     """In a text file, a real level such as NA is taken for a missing value."""
     categories = [name for name in model.missing if model.columns[name].kind is Kind.CATEGORY]
@@ -116,6 +142,7 @@ def fit(
     half_life: HalfLife = None,
     window: Duration = None,
     time: str | None = None,
+    allow_future: bool | None = None,
     missing_values: MissingWords = None,
     max_coefficients: int | None = None,
     max_levels: int | None = None,
@@ -130,6 +157,7 @@ def fit(
     deleted: Literal["keep", "drop"] | None = None,
     count_duplicates: bool = False,
     allow_missing: bool = False,
+    skip_bad_rows: bool = False,
     watch: bool = False,
     client: Any = None,
     on_progress: OnProgress | None = None,
@@ -141,8 +169,9 @@ def fit(
     is None keeps the checkpoint's setting, or else the default.
     The checkpoint is saved every `checkpoint_every` seconds (by default 10), at the end, after an error, and
     on SIGINT or SIGTERM. With a Dask `client`, its workers read the files. With `watch`, new files are read
-    as they land. `deleted` says whether the rows of counted files that have left the sources are to `'keep'` or
-    to `'drop'`, and is remembered. Setting `stop` ends the run early. Messages go to the logger 'streamblr'.
+    as they land, or a pipe's rows as they arrive. `deleted` says whether the rows of counted files that have left
+    the sources are to `'keep'` or to `'drop'`. `skip_bad_rows` leaves out and counts the rows that would be errors.
+    Both are remembered. Setting `stop` ends the run early. Messages go to the logger 'streamblr'.
     """
     given = {name: value for name, value in locals().items() if value is not None}
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= 1024):
@@ -179,17 +208,28 @@ def fit(
         if not text.items() <= ledger.options.items():
             ledger.unfinished = None
         checkpointer = Checkpointer(model, writer, counts, checkpoint_every, stop, on_progress)
-        checkpointer.changed = ledger.options.get("deleted") != (deleted or ledger.options.get("deleted"))
-        ledger.options |= text | {name: given[name] for name in ("allow_missing", "deleted") if given.get(name)}
+        remembered = {name: given[name] for name in ("allow_missing", "deleted", "skip_bad_rows") if given.get(name)}
+        checkpointer.changed = bool(model.n_rows) and not remembered.items() <= ledger.options.items()
+        ledger.options |= text | remembered
+        if model.settings.allow_future and "time_limit" in ledger.options:
+            raise UsageError(
+                "This model has left out times in the future as bad rows, so `allow_future=True` needs `restart=True`."
+            )
         piped = not all(isinstance(source, File) for source in inputs)
-        if watch and piped:
-            raise UsageError("`watch=True` needs files or folders, since a pipe cannot be read again.")
+        endless = _lone_pipe(inputs) if watch and piped else None
         pipeline = Pipeline(checkpointer, threads, client, count_duplicates)
-        checkpointer.may_save = not piped  # a pipe cannot be resumed, so such a run counts wholly or not at all
-        if writer is not None and not piped:
+        # A pipe cannot be resumed, so unless it is watched, its run counts wholly or not at all.
+        checkpointer.may_save, checkpointer.is_watching = watch or not piped, watch
+        if writer is not None and checkpointer.may_save:
             stack.enter_context(_deferred_signals(stop))
+        elif writer is not None:
+            stack.enter_context(_offering_to_watch(inputs, at_once=checkpoint_every is not None))
         try:
-            if watch:
+            if endless:
+                from streamblr.ingest.endless import follow
+
+                follow(checkpointer, endless, threads)
+            elif watch:
                 keep_watching(pipeline, find)
             else:
                 pipeline.read(found, inputs)
@@ -197,11 +237,13 @@ def fit(
             checkpointer.refuse_mostly_missing()
             checkpointer.may_save = finished = True
         except Stopped:
-            finished = False
+            finished = bool(endless and model.n_rows)
             model.contents.catch_up(checkpointer.reader)
-        except (DataError, OSError, CancelledError):
+        except (DataError, OSError, CancelledError) as error:
             with suppress(DataError):  # the first error is the one to report
-                checkpointer.save()
+                checkpointer.save(finished=bool(endless and model.n_rows))
+            if isinstance(error, BadRowError) and not ledger.options.get("skip_bad_rows"):
+                raise BadRowError(f"{error} To leave out such rows and go on, pass `skip_bad_rows=True`.") from None
             raise
         checkpointer.save(finished=finished)
         if not named_features and model.design is not None:

@@ -11,8 +11,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from streamblr.checkpoint import Writer
+from streamblr.contents.files import Read
+from streamblr.design.bad_rows import MOST_NAMED, MostlyBadError
 from streamblr.design.filters import no_row_passes
 from streamblr.design.named_summary import Skipped
+from streamblr.design.steps import SteppedSummary
+from streamblr.design.terms import Design
 from streamblr.errors import DataError
 from streamblr.ingest import restart
 from streamblr.ingest.tasks import FileProgress
@@ -28,6 +32,12 @@ DEFAULT_INTERVAL = 10.0
 _SAVING_SHARE = 0.04
 # Once this many rows are in, a run that skips most of them stops without reading on.
 _ROWS_TO_JUDGE = 5_000_000
+# A watched input is not called mostly bad before it has had so many bad rows.
+_BAD_ROWS_TO_JUDGE = 100
+# With so many, any input that is mostly bad so far is not read to its end.
+_BAD_ROWS_TO_STOP_AT = 200_000
+# A run that goes on names a few more bad rows after so many seconds.
+_NAMING_SECONDS = 60.0
 
 # Called with the rows so far, the bytes so far, and the bytes in all (0 where that is unknown).
 OnProgress = Callable[[int, int, int], None]
@@ -52,6 +62,7 @@ class Counts:
     rows: int = 0
     skipped: int = 0
     filtered: int = 0
+    bad: int = 0
     dropped_files: int = 0
     dropped_rows: int = 0
 
@@ -59,6 +70,7 @@ class Counts:
         self.rows += rows
         self.skipped += skipped.rows
         self.filtered += skipped.filtered
+        self.bad += skipped.bad
 
     def __str__(self) -> str:
         def files(count: int) -> str:
@@ -69,6 +81,8 @@ class Counts:
             parts.append(f"took out {self.dropped_rows:,} rows of {files(self.dropped_files)} gone or replaced")
         if self.skipped:
             parts.append(f"skipped {self.skipped:,} rows with a missing value")
+        if self.bad:
+            parts.append(f"left out {counted(self.bad, 'bad row')}")
         if self.filtered:
             parts.append(f"filtered out {self.filtered:,} rows")
         if self.ruled_out:
@@ -100,6 +114,9 @@ class Checkpointer:
         self._said: set[str] = set()
         self.changed = False  # since the last save
         self.may_save = True
+        self.is_watching = False
+        self._named: set[str] = set()  # bad rows, since `_naming_from`
+        self._naming_from = time.monotonic()
         self._before = model.n_rows, model.n_skipped
         self._schedule(0.0)
 
@@ -165,6 +182,32 @@ class Checkpointer:
             f"out with `features=`, or pass `allow_missing=True` to fit on the other {rows:,} rows."
         )
 
+    def refuse_mostly_bad(self, name: str, bad: int, others: int, *, is_whole: bool = False) -> None:
+        if bad > others and (is_whole or bad >= _BAD_ROWS_TO_JUDGE):
+            raise MostlyBadError(
+                f"{bad:,} of {bad + others:,} rows of {name} are bad, which is too many to leave out. Correct "
+                f"what they have in common, or the options for reading them."
+            )
+
+    def name_bad_rows(self, rows: SteppedSummary) -> None:
+        if rows.bad_rows and self.is_watching and time.monotonic() - self._naming_from > _NAMING_SECONDS:
+            self._named, self._naming_from = set(), time.monotonic()
+        for problem in rows.bad_rows:
+            if len(self._named) < MOST_NAMED and problem not in self._named:
+                self._named.add(problem)
+                log.warning(f"Left out a bad row. {problem}")
+
+    def admit(self, design: Design, name: str, sets: list[SteppedSummary], others: int) -> None:
+        """Before an input's new rows enter the model. It has so many `others` that are not bad, old ones included."""
+        for rows in sets:
+            self.name_bad_rows(rows)
+        self.refuse_mostly_bad(name, sum(rows.skipped.bad for rows in sets), others, is_whole=not self.is_watching)
+        self.model.contents.require_no_leap(design, tuple(stretch for rows in sets for stretch in rows.stretches))
+
+    def admit_file(self, design: Design, read: Read) -> None:
+        entry, sets = read.entry, [rows for rows in (read.rows, read.last_line) if rows]
+        self.admit(design, entry.path, sets, entry.rows + entry.skipped + entry.filtered)
+
     def refuse_all_filtered(self) -> None:
         """Such a filter is most likely mistyped, and a checkpoint would hold the next run to it."""
         model, files = self.model, self.counts.ruled_out
@@ -204,14 +247,25 @@ class Checkpointer:
                 self._writer.drop_staged()
         self._schedule(time.monotonic() - started)
 
-    def tick(self) -> None:
-        rows, skipped = self._totals()
+    @property
+    def is_save_due(self) -> bool:
+        return self.may_save and time.monotonic() >= self._next_save
+
+    def report_progress(self) -> None:
         if self._on_progress:
             done = self.bytes_done + (self.reading.progress.hashed if self.reading else 0)
-            self._on_progress(rows + skipped - sum(self._before), done, self.bytes_due)
-        if rows + skipped - sum(self._before) > _ROWS_TO_JUDGE:
+            self._on_progress(sum(self._totals()) - sum(self._before), done, self.bytes_due)
+
+    def tick(self) -> None:
+        self.report_progress()
+        if sum(self._totals()) - sum(self._before) > _ROWS_TO_JUDGE:
             self.refuse_mostly_missing()
-        if self.may_save and time.monotonic() >= self._next_save:
+        if self.reading and (rows := self.reading.progress.summary).bad_rows:
+            self.name_bad_rows(rows)
+            if rows.skipped.bad > _BAD_ROWS_TO_STOP_AT:
+                others = rows.rows + rows.skipped.rows + rows.skipped.filtered
+                self.refuse_mostly_bad(self.reading.progress.path, rows.skipped.bad, others)
+        if self.is_save_due:
             self.save()
         self.check()
 

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Collection, Sequence
 from contextlib import closing
 from typing import Any
 
 from streamblr.contents.files import Read
+from streamblr.design.future import FutureTimeError
 from streamblr.errors import DataError
 from streamblr.ingest.checkpointer import Checkpointer
 from streamblr.ingest.reading import Readers
 from streamblr.ingest.recorder import Recorder
-from streamblr.ingest.tasks import FileProgress
+from streamblr.ingest.streams import before_time, summary_of
+from streamblr.ingest.tasks import FileProgress, TaskResult
 from streamblr.ingest.vanished import Vanished
 from streamblr.io.digests import Running
 from streamblr.io.files import File
@@ -23,6 +27,10 @@ from streamblr.ledger.matching import Status
 from streamblr.ledger.rereading import Reader
 from streamblr.ledger.survey import Survey
 from streamblr.runtime.blas import serial_blas
+from streamblr.runtime.threads import thread_map
+
+# A file must read alike for ever, so a time is left out of one only if the clock will not reach it for years.
+_SECONDS_TO_A_LASTING_LIMIT = 10 * 365 * 86_400
 
 
 class Pipeline:
@@ -79,10 +87,17 @@ class Pipeline:
             due = later
             survey.findings.clear()
 
-    def _read_stream(self, readers: Readers, recorder: Recorder, source: Input, hints: list[str]) -> None:
-        self.checkpointer.bytes_due, table = 0, self._open(source, hints)
-        readers.fold(table, None, progress := FileProgress.of(table.name, ""))
-        rows = progress.progress.summary
+    def _read_stream(self, reader: Reader, recorder: Recorder, source: Input, hints: list[str]) -> None:
+        checkpointer, design, table = self.checkpointer, reader.design, self._open(source, hints)
+        checkpointer.bytes_due, checkpointer.reading = 0, (progress := FileProgress.of(table.name, ""))
+        rows, contents = progress.progress.summary, self._model.contents
+        results = thread_map(lambda unit: (unit, summary_of(design, unit)), reader.units(table), reader.threads)
+        with closing(results):
+            for unit, later in results:
+                leap = table.skip_bad_rows and contents.first_leap(design, rows.stretches + later.stretches)
+                progress.add(design, TaskResult(summary_of(design, before_time(unit, leap.first)) if leap else later))
+                checkpointer.tick()
+        checkpointer.reading = None
         if isinstance(source, Pipe):
             recorder.enter_pipe(table.name, rows, self._opened[id(source)][1])
         else:
@@ -100,6 +115,28 @@ class Pipeline:
 
         `sources` are those of `found` that are to be read. Files at the `waiting` paths are left for a later pass.
         """
+        try:
+            while True:
+                try:
+                    return self._read(found, sources, waiting)
+                except FutureTimeError as error:
+                    self._leave_out_times_from(error)
+        finally:
+            self._opened.clear()
+
+    def _leave_out_times_from(self, error: FutureTimeError) -> None:
+        """No counted row is as late, so every counted file still reads as it did."""
+        ledger = self._model.ledger
+        if not ledger.options.get("skip_bad_rows") or self.checkpointer.current is None:
+            raise error
+        if not time.time() + _SECONDS_TO_A_LASTING_LIMIT < error.time < ledger.options.get("time_limit", math.inf):
+            raise FutureTimeError(f"{error} From a file, `skip_bad_rows=True` takes only times over ten years ahead.")
+        ledger.options["time_limit"] = self._text_options["time_limit"] = error.time
+        ledger.unfinished = None
+        for table, _ in self._opened.values():
+            table.time_limit = error.time
+
+    def _read(self, found: Found, sources: Sequence[Input], waiting: Collection[str]) -> None:
         checkpointer = self.checkpointer
         try:
             if (reader := self._reader(sources)) is None:
@@ -110,16 +147,14 @@ class Pipeline:
             survey = Survey(
                 self._model.ledger, reader, found, files, count_duplicates=self._count_duplicates, waiting=waiting
             )
-            checkpointer.counts.unchanged = survey.unchanged
+            checkpointer.counts.unchanged = max(0, survey.unchanged - checkpointer.counts.read)
             recorder = Recorder(checkpointer, survey.classifier, readers)
             self._read_files(survey, readers, recorder)
             for source in sources:
                 if not isinstance(source, File):
-                    self._read_stream(readers, recorder, source, hints)
+                    self._read_stream(reader, recorder, source, hints)
             checkpointer.caught_up()
         except DataError:
             if checkpointer.reading is not None:
                 checkpointer.drop_unfinished()
             raise
-        finally:
-            self._opened.clear()

@@ -42,6 +42,7 @@ class Recorder:
 
     def _add(self, read: Read, growing: int | None = None) -> None:
         sets = [(rows.rows, rows.skipped) for rows in (read.rows, read.last_line) if rows]
+        self._checkpointer.admit_file(self._design, read)
         files.add(self._contents, self._design, read, growing)
         for rows, skipped in sets:
             self._counts.add(rows, skipped)
@@ -66,6 +67,7 @@ class Recorder:
         """A table in memory has no digest, and always counts."""
         count, skipped = rows.rows, rows.skipped
         self._contents.catch_up(self._classifier.reader)
+        self._checkpointer.admit(self._design, name, [rows], count + skipped.rows + skipped.filtered)
         self._contents.absorb(self._design, rows, name)
         self._counts.add(count, skipped)
         self._counts.read += 1

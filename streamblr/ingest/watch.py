@@ -5,6 +5,8 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
+from streamblr.design.bad_rows import BadRowError, MostlyBadError
+from streamblr.design.future import FutureTimeError
 from streamblr.errors import DataError
 from streamblr.ingest.pipeline import Pipeline
 from streamblr.ingest.recorder import log
@@ -15,7 +17,8 @@ from streamblr.io.unreadable import Unreadable
 _POLL_SECONDS = 0.5
 # A file is tried once it has been still for this long, or has kept changing for the second, as a log does.
 _STILL_SECONDS, _PATIENCE_SECONDS = 1.0, 5.0
-# A file that fails within this time of its last change is tried again, and does not end the run.
+# A file that fails within this time of its last change is tried again, and does not end the run, unless the
+# fault is in a whole row, which no further writing can mend.
 _WRITING_SECONDS = 60.0
 
 
@@ -27,6 +30,7 @@ def watch(pipeline: Pipeline, find: Callable[[], tuple[Found, list[File]]]) -> N
     checkpointer = pipeline.checkpointer
     noticed: dict[str, float] = {}  # when each changing file was first passed over
     failed: dict[str, tuple[str, bool]] = {}  # the stamp at which a file failed, and whether it can only be waited for
+    reported: dict[str, str] = {}  # each file's latest error
 
     def is_ready(file: File) -> bool:
         stamp, incomplete = failed.get(file.path, ("", False))
@@ -60,10 +64,12 @@ def watch(pipeline: Pipeline, find: Callable[[], tuple[Found, list[File]]]) -> N
             if (
                 file is None
                 or not checkpointer.may_save
+                or isinstance(error, BadRowError | FutureTimeError | MostlyBadError)
                 or not (isinstance(error, Unreadable) or _may_be_unfinished(file))
             ):
                 raise
-            if file.path not in failed:
+            if reported.get(file.path) != str(error):
+                reported[file.path] = str(error)
                 log.warning(f"Waiting for {file.path}, which may still be being written. So far: {error}")
             failed[file.path] = file.stamp, isinstance(error, Unreadable) and not file.remote
             continue

@@ -162,6 +162,10 @@ class Batches(TypedTable):
 
         return cls(source.path, reader.schema, _Once(batches()), source.partition)
 
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        """As the writer cut them, each as soon as it is there."""
+        return (batch for batch, _ in self._batches(list(range(len(self.names)))))
+
     def _first_batches(self, names: list[str]) -> Iterator[pa.RecordBatch]:
         fields = [self.names.index(name) for name in names]
         batches = self._batches.peek() if isinstance(self._batches, _Once) else self._batches(fields)

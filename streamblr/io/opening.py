@@ -1,6 +1,7 @@
 """Which reader an input needs. Its first bytes decide, not its name."""
 
 import atexit
+import math
 import os
 import shutil
 import tempfile
@@ -25,13 +26,16 @@ from streamblr.io.unreadable import NotData, reading
 
 # The arguments of `text.TextOptions` that describe files. `missing_values` is a setting of the model instead.
 TEXT_OPTIONS = ("encoding", "delimiter", "decimal", "date_format")
+# How a fit treats bad rows in any format. `time_limit` is the earliest time that it has left out as too far ahead.
+BAD_ROW_OPTIONS = ("skip_bad_rows", "time_limit")
 
 
 def text_options(
     stored: Mapping[str, Any], given: Mapping[str, Any], missing_values: Sequence[str] | None
 ) -> dict[str, Any]:
-    """The options that the model was fitted with, under any that are given now, for `text.TextOptions`."""
-    options = {name: value for name in TEXT_OPTIONS if (value := given.get(name) or stored.get(name))}
+    """The options that the model was fitted with, under any that are given now, for `open_table`."""
+    names = TEXT_OPTIONS + BAD_ROW_OPTIONS
+    options = {name: value for name in names if (value := given.get(name) or stored.get(name))}
     return options if missing_values is None else options | {"missing_values": tuple(missing_values)}
 
 
@@ -47,6 +51,7 @@ def open_table(source: Input, options: Mapping[str, Any], hints: Sequence[str]) 
     """`hints` are the columns that will be used, which help to find the header of a text file."""
     table = _open(source, options, hints) if isinstance(source, File | Pipe) else Batches.of(source)
     table.missing_values, table.date_format = options.get("missing_values"), options.get("date_format")
+    table.skip_bad_rows, table.time_limit = options.get("skip_bad_rows", False), options.get("time_limit", math.inf)
     if isinstance(source, File):
         results = [] if source.deliberate or source.in_table else results_among(table.names)
         if results and not any(matches(name, results) for name in hints):
@@ -75,7 +80,7 @@ def _open(source: File | Pipe, options: Mapping[str, Any], hints: Sequence[str])
         from streamblr.io.text import TextOptions
         from streamblr.io.text.reader import Text
 
-        return Text(source, TextOptions(**options), hints)
+        return Text(source, TextOptions.among(options), hints)
 
 
 def first_design(

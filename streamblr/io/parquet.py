@@ -200,7 +200,7 @@ class Parquet(TypedTable):
 def _by_chunk(unit: Unit, first: int, first_row: int, done: int) -> Iterator[Unit]:
     """A unit for each chunk after the first `done` rows, which are decoded again and dropped."""
     (start, stop), rows = unit.span, 0
-    for table, locate in unit.read(None):
+    for table, locate, *_ in unit.read(None):
         rows += table.num_rows
         if rows > done:
             cursor, ruled_out = (unit.cursor, unit.ruled_out) if rows == unit.rows else ((first, first_row, rows), 0)

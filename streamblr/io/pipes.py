@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable
-from typing import BinaryIO
+from typing import Any
 
 from streamblr.io.partitions import Partition
 
@@ -12,27 +12,29 @@ class Pipe(io.RawIOBase):
 
     partition: Partition = ()
 
-    def __init__(self, path: str, stream: BinaryIO) -> None:
-        self.path, self._stream = path, stream
+    def __init__(self, path: str, stream: Any) -> None:
+        self.path, self.stream = path, stream
         self.observe: Callable[[bytes], None] = lambda _: None
         self._ahead, self.last, self.position = b"", b"", 0
+        self.has_ended = False
 
     def readable(self) -> bool:
         return True
 
     def peek(self, size: int) -> bytes:
-        self._ahead += self._stream.read(max(0, size - len(self._ahead)))
-        return self._ahead[:size]
+        self._ahead += self.stream.read(max(0, size - len(self._ahead)))
+        return bytes(self._ahead[:size])
 
     def read(self, size: int = -1) -> bytes:
         size = (1 << 62) if size < 0 else size
         data, self._ahead = self._ahead[:size], self._ahead[size:]
         if len(data) < size:
-            data += self._stream.read(size - len(data) if size < 1 << 62 else -1)
+            data += self.stream.read(size - len(data) if size < 1 << 62 else -1)
+        self.has_ended = len(data) < size
         self.observe(data)
         self.position += len(data)
         self.last = (self.last + data[-8:])[-8:]
-        return data
+        return bytes(data)
 
     def close(self) -> None:
         """Readers close what they were given, but the rest of the bytes are still to be observed."""

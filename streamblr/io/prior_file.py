@@ -112,5 +112,6 @@ def _table_rows(path: str, text: str) -> Iterator[tuple[int, str, dict[str, floa
     if key != "name" and matches(key, numbers):
         raise DataError(f"{path} has no column 'name'. Its columns are {listing(table.names)}.")
     for piece in table.pieces({key: None} | dict.fromkeys(numbers, Kind.NUMBER)):
-        for line, row in zip(piece.lines(), piece.parse().to_pylist(), strict=True):
-            yield line, row[key].strip(), {name: row[name] for name in numbers if row[name] is not None}
+        batch, line_of, _ = piece.parse()
+        for place, row in enumerate(batch.to_pylist()):
+            yield line_of(place), row[key].strip(), {name: row[name] for name in numbers if row[name] is not None}

@@ -15,7 +15,7 @@ from streamblr.design.conditions import condition_of
 from streamblr.design.filters import Filter, filter_columns, no_row_passes
 from streamblr.design.terms import Design
 from streamblr.io.files import File
-from streamblr.io.opening import open_table, text_options
+from streamblr.io.opening import TEXT_OPTIONS, open_table, text_options
 from streamblr.io.skipping import may_pass
 from streamblr.io.sources import Input, Sources, discover
 from streamblr.io.table import Table, Unit, Wanted
@@ -41,7 +41,11 @@ class Scan:
     def of(
         cls, sources: Sources, design: Design, fitted: Mapping[str, Any], given: Mapping[str, Any], threads: int | None
     ) -> Scan:
-        """Text is read by the options that the model was `fitted` with, under any that are `given` now."""
+        """Text is read by the options that the model was `fitted` with, under any that are `given` now.
+
+        No row is left out in silence, so a bad one is an error even if the fit skipped those.
+        """
+        fitted = {name: fitted[name] for name in TEXT_OPTIONS if name in fitted}
         return cls(discover(sources).sources, text_options(fitted, given, design.settings.missing_values), threads)
 
     def filtered(self, design: Design, where: str | None = None) -> Scan:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -14,6 +15,7 @@ from typing import Any
 import pyarrow as pa
 
 from streamblr.design import buffers, kinds, times, values
+from streamblr.design.bad_rows import NO_BAD_ROWS, BadRows
 from streamblr.design.cells import BadCell, to_levels, to_numbers
 from streamblr.design.chunks import Chunk
 from streamblr.design.columns import Column, Kind, Unfit, find_column, matches
@@ -32,7 +34,7 @@ Wanted = Mapping[str, Column | None]
 Cursor = tuple[int, ...]
 Locate = Callable[[int], str]
 # Reads a unit's rows, from a copy of its file that may have their bytes in memory.
-Read = Callable[[File | None], Iterator[tuple[pa.Table, Locate]]]
+Read = Callable[[File | None], Iterator[tuple[pa.Table, Locate] | tuple[pa.Table, Locate, BadRows]]]
 
 # A column of strings is judged by this many values, which are looked for in this many rows.
 _FIRST_VALUES, _FIRST_ROWS = 100, 100_000
@@ -58,8 +60,10 @@ class Selection:
     categoricals: list[str]  # those that pandas wrote as categories, which Parquet stores as plain numbers
     missing_values: tuple[str, ...] | None
     where: Filter | None = None  # a format may leave out rows that fail it
+    skip_bad_rows: bool = False
+    time_limit: float = math.inf
 
-    def chunk(self, table: pa.Table, locate: Locate) -> Chunk:
+    def chunk(self, table: pa.Table, locate: Locate, bad: BadRows = NO_BAD_ROWS) -> Chunk:
         names = list(self.stored)
         if table.schema.names != names:
             table = table.select(list(self.stored.values())).rename_columns(names) if names else table.select([])
@@ -72,7 +76,8 @@ class Selection:
                 table = table.set_column(table.schema.get_field_index(name), name, instants)
         for name in self.categoricals:
             table = table.set_column(table.schema.get_field_index(name), name, table.column(name).dictionary_encode())
-        return Chunk(table, self.source, locate, written, self.missing_values)
+        chunk = Chunk(table, self.source, locate, written, self.missing_values)
+        return chunk._replace(skips_bad_rows=self.skip_bad_rows, bad=bad, time_limit=self.time_limit)
 
 
 @dataclass(frozen=True)
@@ -92,7 +97,8 @@ class Unit:
             nothing = pa.Table.from_batches([], pa.schema([]))
             yield Chunk(nothing, self.selection.source, rows_from(0), ruled_out=self.ruled_out)
         with reading(self.selection.source):
-            yield from filter(lambda chunk: chunk.table.num_rows, starmap(self.selection.chunk, self.read(file)))
+            chunks = starmap(self.selection.chunk, self.read(file))
+            yield from filter(lambda chunk: chunk.table.num_rows or chunk.bad.total, chunks)
 
 
 class Table(ABC):
@@ -106,6 +112,8 @@ class Table(ABC):
     random_access = False  # whether a unit holds no rows, and can be sent to another machine
     missing_values: tuple[str, ...] | None = None
     date_format: str | None = None
+    skip_bad_rows = False
+    time_limit = math.inf  # from which a row's time makes it bad
 
     def __init__(
         self, name: str, names: list[str], partition: Partition, metadata: Mapping[bytes, bytes] | None
@@ -184,6 +192,12 @@ class Table(ABC):
 
     def units(self, wanted: Wanted, rows: int, cursor: Cursor = (), where: Filter | None = None) -> Iterator[Unit]:
         """From `cursor` on, in chunks of about `rows`. They may lack rows that fail `where`, and then count them."""
+        selection, read = self.select(wanted, where)
+        with reading(self.name):
+            yield from self._units(selection, read, rows, cursor)
+
+    def select(self, wanted: Wanted, where: Filter | None) -> tuple[Selection, Wanted]:
+        """With the columns to read, under this input's own names."""
         own = {name: self._own(name) for name in wanted}
         stored = {name: key for name, key in own.items() if key not in self._partition}
         constants = {name: self._constant(key, wanted[name]) for name, key in own.items() if key in self._partition}
@@ -191,9 +205,8 @@ class Table(ABC):
         moments = [name for name, column in wanted.items() if column and column.kind is Kind.TIME]
         coded = self._categoricals(key for key, column in read.items() if column and column.kind is Kind.CATEGORY)
         categoricals = [name for name, key in stored.items() if key in coded]
-        selection = Selection(self.name, stored, constants, moments, categoricals, self.missing_values, where)
-        with reading(self.name):
-            yield from self._units(selection, read, rows, cursor)
+        policy = self.missing_values, where, self.skip_bad_rows, self.time_limit
+        return Selection(self.name, stored, constants, moments, categoricals, *policy), read
 
     @abstractmethod
     def _describe(self, names: list[str]) -> dict[str, Column | None]: ...

@@ -59,7 +59,7 @@ class Epoch:
         self._keys, self._rows_before = keys_of(design), sum(part.summary.rows for part in parts)
         # For each key, the levels that the events have brought, by what their spellings have in common.
         self.new_levels: list[dict[Level, Level]] = [{} for _ in self._keys.terms]
-        self._clock = self._clock_before = max((float(part.summary.tally.clock[FADED]) for part in parts), default=0.0)
+        self.clock = self._clock_before = max((float(part.summary.tally.clock[FADED]) for part in parts), default=0.0)
         self.tunings: list[MixedTuning] | None = None  # to the rows before the events
         self._fit: tuple[int, KeyedFit] | None = None
         for event in events:
@@ -131,13 +131,13 @@ class Epoch:
                 held = self.new_levels[key][self.directories[key].identify(level)] = level
             levels.append(held)
         self.events.append(KeyedEvent(event.values, levels, event.weight, event.time))
-        self._clock = max(self._clock, event.time) if self.design.settings.forgetting.timed else 0.0
+        self.clock = max(self.clock, event.time) if self.design.settings.forgetting.timed else 0.0
 
     @property
     def half_lives(self) -> float:
         """Those that have passed during the events."""
         forgetting = self.design.settings.forgetting
-        return (self._clock - self._clock_before if forgetting.timed else len(self.events)) / forgetting.half_life
+        return (self.clock - self._clock_before if forgetting.timed else len(self.events)) / forgetting.half_life
 
     def growth(self, index: int) -> float:
         """An event's weight beside a row that was the latest before the events."""

@@ -77,6 +77,10 @@ class KeyedStore:
     def rows(self) -> int:
         return self.epoch.rows
 
+    @property
+    def latest_time(self) -> float:
+        return self.epoch.clock
+
     def _with(self, epoch: Epoch) -> KeyedStore:
         return KeyedStore(epoch, self.skipped, dict(self.from_events))
 

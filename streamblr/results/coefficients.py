@@ -114,6 +114,7 @@ class Coefficients:
             "missing": dict(sorted(snapshot.skipped.by_column.items())),
             "where": settings.where,
             "filtered": snapshot.skipped.filtered,
+            "bad": snapshot.skipped.bad,
             "prior": str(settings.prior),
         }
         if settings.by is None:

@@ -26,6 +26,8 @@ def _rows(snapshot: AnySnapshot) -> str:
     skipped, text = snapshot.skipped, f"{snapshot.rows:,} used"
     if snapshot.design.filter is not None:
         text += f", {skipped.filtered:,} filtered out"
+    if skipped.bad:
+        text += f", {skipped.bad:,} bad"
     if not skipped.rows:
         return text
     counts = sorted(skipped.by_column.items(), key=lambda item: (-item[1], item[0]))

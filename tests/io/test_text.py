@@ -24,7 +24,7 @@ def table_of(data, wanted=("y",), **options):
 def read(data, wanted=("y",), kinds=None, **options):
     table = table_of(data, wanted, **options)
     kinds = table.kinds(table.names) if kinds is None else kinds
-    rows = [row for piece in table.pieces(kinds) for row in piece.parse().to_pylist()]
+    rows = [row for piece in table.pieces(kinds) for row in piece.parse().batch.to_pylist()]
     return {name: [row[name] for row in rows] for name in kinds}
 
 
@@ -155,7 +155,7 @@ def test_header_is_found_despite_case_or_a_typo():
 
 def test_a_row_with_only_unused_values_counts():
     assert read("c,y\na,\n,\nb,1\n", kinds={"y": Kind.NUMBER}) == {"y": [None, 1]}
-    assert [piece.parse().num_rows for piece in table_of("c,y\na,\n,\nb,1\n").pieces({})] == [2]
+    assert [piece.parse().batch.num_rows for piece in table_of("c,y\na,\n,\nb,1\n").pieces({})] == [2]
 
 
 def test_text_passes_through():
@@ -207,7 +207,7 @@ from streamblr.io.text import TextTable
 from streamblr.io.text.output import spreadsheet_safe
 def batches(data, kinds=None):
     table = TextTable(lambda: io.BytesIO(data), "f", TextOptions(), ["y"])
-    return [piece.parse() for piece in table.pieces(kinds or table.kinds(table.names))]
+    return [piece.parse().batch for piece in table.pieces(kinds or table.kinds(table.names))]
 from streamblr.design.columns import Kind
 batches(b"c,y\na,1\n", {"c": Kind.CATEGORY, "y": Kind.NUMBER})
 assert not {"pyarrow.compute", "pyarrow.json"} & set(sys.modules)

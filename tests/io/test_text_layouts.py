@@ -82,7 +82,7 @@ def test_too_many_columns_are_refused_unless_few_are_read():
     table = table_of(text, ["c7"])
     with pytest.raises(DataError, match=r"25,000 columns.*20,000.*`features="):
         table.kinds(table.names)
-    assert [piece.parse().to_pydict() for piece in table.pieces({"c7": Kind.NUMBER})] == [{"c7": [1]}]
+    assert [piece.parse().batch.to_pydict() for piece in table.pieces({"c7": Kind.NUMBER})] == [{"c7": [1]}]
 
 
 @pytest.mark.parametrize(
@@ -144,8 +144,8 @@ def test_csv_cells_and_lines_survive_padding_and_blank_rows(rows, end, padded):
         text += f"{first},{number},{last}{end}"
     expected = [row for row in csv.reader(io.StringIO(text, newline=""), skipinitialspace=True) if any(row)][1:]
     pieces = list(table_of(text).pieces(dict.fromkeys("cyd")))
-    assert [list(row.values()) for piece in pieces for row in piece.parse().to_pylist()] == expected
-    assert [line for piece in pieces for line in piece.lines()] == lines
+    assert [list(row.values()) for piece in pieces for row in piece.parse().batch.to_pylist()] == expected
+    assert [line for piece in pieces for line in map(piece.parse().line_of, range(len(piece.parse().batch)))] == lines
 
 
 NESTED = st.recursive(

@@ -38,7 +38,8 @@ def table_of(text, how="file"):
 
 def contents(pieces):
     return [
-        (piece.end, [(piece.line_of(i), row) for i, row in enumerate(piece.parse().to_pylist())]) for piece in pieces
+        (piece.end, [(piece.parse().line_of(i), row) for i, row in enumerate(piece.parse().batch.to_pylist())])
+        for piece in pieces
     ]
 
 

@@ -10,14 +10,15 @@ import pyarrow as pa
 import pyarrow.json
 
 from streamblr.design import buffers
-from streamblr.design.cells import BadCell, without_codes
+from streamblr.design.bad_rows import BadRowError
+from streamblr.design.cells import BadCell, quoted, without_codes
 from streamblr.design.columns import Kind
 from streamblr.design.labels import label
 from streamblr.design.missing import MissingValues
 from streamblr.design.numbers import NumberStyle
-from streamblr.errors import DataError
-from streamblr.io.text.options import Position
-from streamblr.io.text.stream import Bytes, TextStream, decode, last_line_end, line_ends
+from streamblr.io.text.options import Position, TextOptions
+from streamblr.io.text.sifted import Faults, Sifted
+from streamblr.io.text.stream import Bytes, TextStream, is_utf8, last_line_end, line_ends, not_utf8
 
 _DEEPEST = 32
 _STRING = rb'"[^"\\\r\n]*+(?>(?:\\.[^"\\\r\n]*+)*"?)'
@@ -38,67 +39,93 @@ class JsonLines:
     delimiter = None
     may_hold_commas = True
 
-    def __init__(self, stream: TextStream) -> None:
+    def __init__(self, stream: TextStream, options: TextOptions) -> None:
         self._name = stream.name
         self.start = Position(len(BOM_UTF8) if stream.head.startswith(BOM_UTF8) else 0, 1)
         head = stream.head[self.start.offset :]
         first = head.lstrip().splitlines()[:1]
         first_line = 1 + line_ends(head[: len(head) - len(head.lstrip())])
-        if first and first_line <= line_ends(head) and not self.is_whole(first[0], first_line):
-            raise self._error(first[0], first_line)
+        is_ended = first and first_line <= line_ends(head)
+        if is_ended and not options.skip_bad_rows and not self.is_whole(first[0], first_line):
+            raise BadRowError(self._problem(first[0], first_line))
         # A line that is cut short shows only some of its keys.
         end = last_line_end(head, len(head))
-        self._types = _first_types(head if self.is_whole(head[end:], 1) else head[:end])
+        head = head if self.is_whole(head[end:], 1) else head[:end]
+        if options.skip_bad_rows and not (is_utf8(head) and _parse(head, {}) is not None):
+            bad = self.sifted(head, 1).faults
+            head = b"\n".join(text for at, text in enumerate(head.splitlines(), 1) if at not in bad)
+        self._types = _first_types(head)
         self._keys = {key.strip(): key for key in self._types if key.strip()}
         self.names = self.header = list(self._keys)
 
     def boundary(self, data: Bytes, size: int) -> int:
         return last_line_end(data, size)
 
-    def is_whole(self, data: Bytes, line: int) -> bool:
-        return _as_text(data, {}) is not None
+    boundary_past_runaway = boundary
 
-    def lines(self, data: Bytes, line: int) -> list[int]:
-        return _filled_lines(data, line)
+    def is_whole(self, data: Bytes, line: int) -> bool:
+        return _parse(_quoted(data, {}), {}) is not None
+
+    def sifted(self, data: Bytes, line: int) -> Sifted:
+        """Without any column."""
+        return self._sift(data, line, {}, lambda lines: _parse(lines, {}))
+
+    def _sift(
+        self, data: Bytes, line: int, spellings: Mapping[str, _Spell], typed: Callable[[bytes], list[pa.Array] | None]
+    ) -> Sifted:
+        """For text that Arrow cannot read as it is. `typed` is the quick way to read its sound lines."""
+        texts = {at: text.removeprefix(BOM_UTF8).strip() for at, text in enumerate(bytes(data).splitlines(), line)}
+        texts = {at: text + b"\n" for at, text in texts.items() if text}
+        good = {at: text for at, text in texts.items() if text[:1] + text[-2:] == b"{}\n" and is_utf8(text)}
+        if (found := typed(joined := b"".join(good.values()))) is None:
+            as_text, types = _quoted(joined, spellings), dict.fromkeys(spellings, pa.string())
+            if (found := _parse(as_text, types)) is None:
+                good = dict(zip(good, as_text.splitlines(keepends=True), strict=True))
+                for at in _refused(list(good.items()), types):
+                    del good[at]
+                found = _parse(b"".join(good.values()), types)
+        assert found is not None
+        faults: Faults = {at: partial(self._problem, texts[at].rstrip(), at) for at in texts.keys() - good.keys()}
+        return Sifted(found, list(good), faults)
 
     def is_scalar(self, name: str) -> bool:
         """Whether the head settles that."""
         return self._types.get(self._key(name)) in (pa.bool_(), pa.int64(), pa.float64(), pa.string())
 
     def sample(self, data: Bytes, names: Sequence[str]) -> list[pa.Array]:
-        """Columns as text, from the rows before any that cannot be read."""
+        """Columns as text, from the rows that can be read."""
         keys = list(map(self._key, names))
         types = {key: self._types[key] if self.is_scalar(key) else pa.string() for key in keys}
-        if (found := _parse(data, types)) is not None:
-            return [cells.cast(pa.string()) for cells in found]
-        spellings: dict[str, _Spell] = dict.fromkeys(keys, bytes)
-        if (found := _as_text(data, spellings)) is None:
-            lines = bytes(data).splitlines(keepends=True)
-            found = _as_text(b"".join(lines[: _first_bad(lines, spellings)]), spellings)
-        assert found is not None
-        return found
+        if not is_utf8(data) or (found := _parse(data, types)) is None:
+            found = self._sift(data, 1, dict.fromkeys(keys, bytes), lambda lines: _parse(lines, types)).columns
+        return [cells.cast(pa.string()) for cells in found]
 
-    def read(self, data: Bytes, line: int, columns: Mapping[str, Kind | None], style: NumberStyle) -> list[pa.Array]:
+    def read(self, data: Bytes, line: int, columns: Mapping[str, Kind | None], style: NumberStyle) -> Sifted:
         kinds = {self._key(name): kind for name, kind in columns.items()}
         types = {key: _arrow_type(self._types.get(key), kind) for key, kind in kinds.items()}
-        if (found := _parse(data, types)) is not None:
-            return [cells.cast(pa.string()) if cells.type in (pa.bool_(), pa.int64()) else cells for cells in found]
         spellings = {key: _spelling(kind, style) for key, kind in kinds.items()}
-        if (found := _as_text(data, spellings)) is not None:
-            return found
-        lines = bytes(data).splitlines(keepends=True)
-        bad = _first_bad(lines, spellings)
-        raise self._error(lines[bad].rstrip(), line + bad)
+
+        def typed(lines: Bytes) -> list[pa.Array] | None:
+            if (found := _parse(lines, types)) is None:
+                return None
+            return [cells.cast(pa.string()) if cells.type in (pa.bool_(), pa.int64()) else cells for cells in found]
+
+        # Arrow passes over bytes that are not UTF-8.
+        if is_utf8(data) and (found := typed(data)) is not None:
+            return Sifted(found, None, {})
+        return self._sift(data, line, spellings, typed)
 
     def _key(self, name: str) -> str:
         return self._keys.get(name, name)
 
-    def _error(self, text: bytes, line: int) -> DataError:
-        shown = decode(text, self._name, line)[:80]
+    def _problem(self, text: bytes, line: int) -> str:
+        if not is_utf8(text):
+            return not_utf8(self._name, line)
+        shown = text.decode()[:80]
         keys = [key for key, value in _MEMBER.findall(text) if value]
         if len(set(keys)) < len(keys) and self.is_whole(text, line):
-            return DataError(f"{self._name}, line {line} has a key twice: {shown!r}. Remove one of them.")
-        return DataError(
+            return f"{self._name}, line {line} has a key twice: {shown!r}. Remove one of them."
+        return (
             f"{self._name}, line {line} is not a JSON object: {shown!r}. "
             "JSON Lines has one whole object on each line; `jq -c '.[]'` makes that of an array."
         )
@@ -130,11 +157,11 @@ def _parse(data: Bytes, types: Mapping[str, pa.DataType]) -> list[pa.Array] | No
     return None
 
 
-def _as_text(data: Bytes, spellings: Mapping[str, _Spell]) -> list[pa.Array] | None:
-    """As `_parse`, with every value as text, whatever its type."""
+def _quoted(data: Bytes, spellings: Mapping[str, _Spell]) -> bytes:
+    """With every value as text, whatever its type."""
     spelling_of = cache(lambda key: spellings.get(_unquoted(key), bytes))
 
-    def quoted(member: re.Match[bytes]) -> bytes:
+    def with_quotes(member: re.Match[bytes]) -> bytes:
         key, value = member.groups()
         if value is None or value[0] in b'"n':
             return member[0]
@@ -148,19 +175,16 @@ def _as_text(data: Bytes, spellings: Mapping[str, _Spell]) -> list[pa.Array] | N
 
     # Files that were joined end to end have a byte-order mark at the start of each.
     data = bytes(data).removeprefix(BOM_UTF8).replace(b"\n" + BOM_UTF8, b"\n")
-    return _parse(_MEMBER.sub(quoted, data), dict.fromkeys(spellings, pa.string()))
+    return _MEMBER.sub(with_quotes, data)
 
 
-def _first_bad(lines: list[bytes], spellings: Mapping[str, _Spell]) -> int:
-    """The index of the first line that Arrow refuses, by halving, since its errors name no line."""
-    low, high = 0, len(lines)
-    while high - low > 1:
-        middle = (low + high) // 2
-        if _as_text(b"".join(lines[low:middle]), spellings) is None:
-            high = middle
-        else:
-            low = middle
-    return low
+def _refused(lines: list[tuple[int, bytes]], types: Mapping[str, pa.DataType]) -> list[int]:
+    """The numbers of the lines that Arrow refuses, by halving, since its errors name no line."""
+    if _parse(b"".join(text for _, text in lines), types) is not None:
+        return []
+    if len(lines) == 1:
+        return [lines[0][0]]
+    return _refused(lines[: len(lines) // 2], types) + _refused(lines[len(lines) // 2 :], types)
 
 
 def _unquoted(key: bytes) -> str:
@@ -216,9 +240,8 @@ def to_vectors(cells: pa.Array, width: int, missing: MissingValues) -> pa.Array:
     problem = f"is not an array of {width} numbers, as earlier rows are. Correct it."
     if cells.type != _LIST:
         arrays = ["null" if cell is None or missing.is_value(cell) else cell.strip() for cell in cells.to_pylist()]
-        for row, array in enumerate(arrays):
-            if array != "null" and vector_width(array) != width:
-                raise BadCell(row, array, problem)
+        if wrong := [row for row, array in enumerate(arrays) if array != "null" and vector_width(array) != width]:
+            raise BadCell({row: quoted(arrays[row], problem) for row in wrong})
         if not arrays:
             return pa.nulls(0, pa.list_(pa.float64(), width))
         text = "".join(f'{{"v":{array}}}\n' for array in arrays)
@@ -227,7 +250,7 @@ def to_vectors(cells: pa.Array, width: int, missing: MissingValues) -> pa.Array:
     try:
         vectors = cells.cast(pa.list_(pa.float64(), width))
     except pa.ArrowInvalid:
-        row = next(i for i, length in enumerate(cells.value_lengths().to_pylist()) if length not in (None, width))
-        raise BadCell(row, str(cells[row].as_py()), problem) from None
+        wrong = [row for row, length in enumerate(cells.value_lengths().to_pylist()) if length not in (None, width)]
+        raise BadCell({row: quoted(str(cells[row].as_py()), problem) for row in wrong}) from None
     elements = without_codes(vectors.values, missing)
     return pa.Array.from_buffers(vectors.type, len(vectors), vectors.buffers()[:1], children=[elements])

@@ -1,7 +1,11 @@
 """What a user can say about a text file, and a place in one."""
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from datetime import UTC, datetime
+from typing import Any
 
 from streamblr.errors import UsageError
 
@@ -15,6 +19,11 @@ class TextOptions:
     decimal: str | None = None
     date_format: str | None = None
     missing_values: tuple[str, ...] | None = None
+    skip_bad_rows: bool = False
+
+    @classmethod
+    def among(cls, options: Mapping[str, Any]) -> TextOptions:
+        return cls(**{one.name: options[one.name] for one in fields(cls) if one.name in options})
 
     def __post_init__(self) -> None:
         try:

@@ -8,8 +8,9 @@ from typing import IO, Any
 
 import numpy as np
 
+from streamblr.design.bad_rows import BadRowError
 from streamblr.errors import DataError
-from streamblr.io.text.options import Position
+from streamblr.io.text.options import Position, TextOptions
 
 HEAD_BYTES = 1 << 20
 PIECE_BYTES = 2 << 20
@@ -17,6 +18,8 @@ LONGEST_RECORD = 16 << 20
 
 Bytes = bytes | bytearray
 Read = Callable[[int], bytes]
+# A run of whole records: the bytes, their first line, their end, and whether a line end closes them.
+Cut = tuple[Bytes, int, Position, bool]
 
 
 def line_ends(data: Bytes) -> int:
@@ -40,12 +43,53 @@ def decode(data: Bytes, name: str, line: int) -> str:
     try:
         return codecs.utf_8_decode(data, "strict", False)[0]
     except UnicodeDecodeError as error:
-        where = f"{name}, line {line + line_ends(data[: error.start])}"
-        raise _wrong_encoding(where, "UTF-8") from None
+        raise BadRowError(not_utf8(name, line + line_ends(data[: error.start]))) from None
 
 
-def _wrong_encoding(where: str, encoding: str) -> DataError:
-    return DataError(f"{where} is not {encoding} text. Name its encoding with `encoding=`, such as cp1252 or utf-16.")
+def _wrong_encoding(where: str, encoding: str) -> str:
+    return f"{where} is not {encoding} text. Name its encoding with `encoding=`, such as cp1252 or utf-16."
+
+
+def not_utf8(name: str, line: int) -> str:
+    return _wrong_encoding(f"{name}, line {line}", "UTF-8")
+
+
+def is_utf8(data: Bytes) -> bool:
+    try:
+        return data.isascii() or bool(data.decode())
+    except UnicodeDecodeError:
+        return False
+
+
+def as_utf8(data: Bytes) -> bytes:
+    """With a question mark for each byte that is not, so that offsets stay as they are."""
+    return data.decode(errors="surrogateescape").encode(errors="replace")
+
+
+def _means_utf8(encoding: str) -> bool:
+    return codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
+
+
+def recoder(name: str, options: TextOptions) -> Callable[[bytes], bytes]:
+    """Turns blocks of text into UTF-8. Where bad rows are skipped, a meaningless byte stays and spoils its line."""
+    if _means_utf8(encoding := options.encoding):
+        return bytes
+    decoder = codecs.getincrementaldecoder(encoding)("surrogateescape" if options.skip_bad_rows else "strict")
+
+    def recoded(block: bytes) -> bytes:
+        try:
+            return decoder.decode(block).encode(errors="surrogateescape")
+        except UnicodeError:
+            raise DataError(_wrong_encoding(name, encoding)) from None
+
+    return recoded
+
+
+def too_long(name: str, line: int) -> DataError:
+    return DataError(
+        f"{name}, line {line}: a record is longer than {LONGEST_RECORD >> 20} MiB. "
+        "Look for a quote that is never closed."
+    )
 
 
 def _exactly(read: Read, size: int) -> bytes:
@@ -60,9 +104,9 @@ def _exactly(read: Read, size: int) -> bytes:
 class TextStream:
     """The head is kept in memory. A stream that opens only once is spooled while it is looked ahead in."""
 
-    def __init__(self, open_stream: Callable[[], Any], name: str, encoding: str, reopenable: bool) -> None:
-        self.name, self._open, self._encoding = name, open_stream, encoding
-        self._is_utf8 = codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
+    def __init__(self, open_stream: Callable[[], Any], name: str, options: TextOptions, reopenable: bool) -> None:
+        self.name, self._open, self._options = name, open_stream, options
+        self._is_utf8 = _means_utf8(options.encoding)
         self._spool: IO[bytes] | None = None
         self._once = None if reopenable else self._utf8(open_stream())
         if self._once:
@@ -75,14 +119,11 @@ class TextStream:
     def _utf8(self, stream: Any) -> Read:
         if self._is_utf8:
             return lambda size: bytes(stream.read(size))
-        decoder, ready = codecs.getincrementaldecoder(self._encoding)(), bytearray()
+        recoded, ready = recoder(self.name, self._options), bytearray()
 
         def read(size: int) -> bytes:
             while not ready and (raw := stream.read(HEAD_BYTES)):
-                try:
-                    ready.extend(decoder.decode(raw).encode())
-                except UnicodeError:
-                    raise _wrong_encoding(self.name, self._encoding) from None
+                ready.extend(recoded(raw))
             data = bytes(ready[:size])
             del ready[:size]
             return data
@@ -122,8 +163,8 @@ class TextStream:
         stop: int | None = None,
         *,
         look_ahead: bool = False,
-    ) -> Iterator[tuple[bytearray, int, Position, bool]]:
-        """Runs of whole records: the bytes, their first line, their end, and whether a line end closes them.
+    ) -> Iterator[Cut]:
+        """From `start` to the offset `stop`.
 
         `boundary(data, size)` is the end of the last record within `size` bytes, or 0. Each cut looks at a
         fixed window from the cut before it, so that resuming at one gives the same cuts after it.
@@ -143,10 +184,7 @@ class TextStream:
                     if (end := boundary(data, size)) or size < window:
                         break
                 else:
-                    raise DataError(
-                        f"{self.name}, line {line}: a record is longer than {LONGEST_RECORD >> 20} MiB. "
-                        "Look for a quote that is never closed."
-                    )
+                    raise too_long(self.name, line)
                 if not size:
                     return
                 piece, data = data, data[end or size :]

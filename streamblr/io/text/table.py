@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +19,8 @@ from streamblr.design.times import TimeStyle, to_durations, to_times
 from streamblr.errors import DataError
 from streamblr.io.text.delimited import Delimited
 from streamblr.io.text.options import Position, TextOptions
-from streamblr.io.text.stream import Bytes, TextStream, decode, last_line_end, line_ends
+from streamblr.io.text.piece import Piece, Plan
+from streamblr.io.text.stream import Bytes, Cut, TextStream, as_utf8, decode, is_utf8, last_line_end, line_ends
 
 if TYPE_CHECKING:
     from streamblr.io.text.jsonl import JsonLines
@@ -34,53 +34,6 @@ _FEWEST, _MOST = 20, 500
 _MOST_COLUMNS = 20_000
 # Enough of the head to hold the first value of most columns.
 _GLANCE_BYTES = 8 << 10
-
-
-@dataclass(frozen=True)
-class _Plan:
-    """How to parse any piece of one file."""
-
-    name: str
-    format: "Delimited | JsonLines"
-    read_as: Mapping[str, Kind | None]  # None reads a column as text
-    style: NumberStyle
-    converters: Sequence[Callable[[pa.Array], pa.Array]]
-
-
-@dataclass(frozen=True)
-class Piece:
-    """Whole records that parse on their own, in any thread.
-
-    Only a last record with no line end is not `terminated`. It is `whole` if nothing shows it was cut short.
-    """
-
-    end: Position
-    terminated: bool
-    whole: bool
-    _plan: _Plan = field(repr=False)
-    _data: Bytes = field(repr=False)
-    _line: int
-
-    def parse(self) -> pa.RecordBatch:
-        plan = self._plan
-        if not plan.read_as:
-            rows = len(self.lines())
-            return pa.RecordBatch.from_arrays([pa.nulls(rows)], [""]).select([])
-        read = plan.format.read(self._data, self._line, plan.read_as, plan.style)
-        columns = []
-        for name, cells, converter in zip(plan.read_as, read, plan.converters, strict=True):
-            try:
-                columns.append(converter(cells))
-            except convert.BadCell as bad:
-                raise DataError(f"{plan.name}, line {self.line_of(bad.row)}, column {name!r}: {bad}") from None
-        return pa.RecordBatch.from_arrays(columns, list(plan.read_as))
-
-    def lines(self) -> list[int]:
-        """The physical line on which each row of `parse()` starts."""
-        return self._plan.format.lines(self._data, self._line)
-
-    def line_of(self, row: int) -> int:
-        return self.lines()[row]
 
 
 class TextTable:
@@ -97,20 +50,24 @@ class TextTable:
     ) -> None:
         self._name, self._options = name, options
         self._missing = MissingValues(options.missing_values)
-        self._stream = TextStream(open_stream, name, options.encoding, reopenable)
-        text = decode(self._stream.head, name, 1)
+        self._stream = TextStream(open_stream, name, options, reopenable)
+        head = self._stream.head
+        text = decode(as_utf8(head) if options.skip_bad_rows and not is_utf8(head) else head, name, 1)
         if text.count("\0", 0, 100) > 1:
             raise DataError(f"{name} is not a text table. If it is UTF-16, give `encoding='utf-16'`.")
         self._format: Delimited | JsonLines
         if _JSON.match(text):
             from streamblr.io.text import jsonl
 
-            self._format = jsonl.JsonLines(self._stream)
+            self._format = jsonl.JsonLines(self._stream, options)
         else:
-            self._format = Delimited(self._stream, text, options.delimiter, wanted, self._missing)
+            self._format = Delimited(self._stream, text, options, wanted, self._missing)
         self.names: list[str] = self._format.names
         self.header: list[str] = self._format.header  # also the columns that have no name
         self._widths: dict[str, int] = {}
+        self.start = self._format.start
+        self.boundary_past_runaway = self._format.boundary_past_runaway
+        self._boundary = self.boundary_past_runaway if options.skip_bad_rows else self._format.boundary
 
     def kinds(self, names: Sequence[str]) -> dict[str, Kind | None]:
         """None for a column with no value in the whole file."""
@@ -140,6 +97,13 @@ class TextTable:
         self, columns: Mapping[str, Kind | None], start: Position | None = None, stop: int | None = None
     ) -> Iterator[Piece]:
         """From `start`, an earlier piece's end, to offset `stop`. A kind of None keeps the text as it is."""
+        plan = self.plan(columns)
+        if start is None or start.offset < self.start.offset:
+            start = self.start
+        for cut in self._stream.cuts(self._boundary, start, stop):
+            yield self.piece(plan, cut)
+
+    def plan(self, columns: Mapping[str, Kind | None]) -> Plan:
         self._check_count(list(columns))
         given = self._options.decimal
         numeric = [name for name, kind in columns.items() if kind is Kind.NUMBER]
@@ -153,14 +117,14 @@ class TextTable:
         self._refuse_totals({name: each for name, each in zip(columns, converters, strict=True) if name in numeric})
         # Read as text, so that a bare 5 among percentages is noticed.
         read_as = {name: None if symbols.get(name) else kind for name, kind in columns.items()}
-        plan = _Plan(self._name, self._format, read_as, style, converters)
-        if start is None or start.offset < self._format.start.offset:
-            start = self._format.start
-        for data, line, end, terminated in self._stream.cuts(self._format.boundary, start, stop):
-            whole = terminated or (self._format.is_whole(data, line) and not self._ends_in_half_a_value(plan, data))
-            yield Piece(end, terminated, whole, plan, data, line)
+        return Plan(self._name, self._format, read_as, style, converters, self._options.skip_bad_rows)
 
-    def _ends_in_half_a_value(self, plan: _Plan, data: Bytes) -> bool:
+    def piece(self, plan: Plan, cut: Cut) -> Piece:
+        data, line, end, terminated = cut
+        whole = terminated or (self._format.is_whole(data, line) and not self._ends_in_half_a_value(plan, data))
+        return Piece(end, terminated, whole, plan, data, line)
+
+    def _ends_in_half_a_value(self, plan: Plan, data: Bytes) -> bool:
         """Whether a last record's last cell is no value, and could be the start of one, as `1e` or `2024-0` could."""
         if not isinstance(self._format, Delimited) or (name := self.header[-1]) not in plan.read_as:
             return False
@@ -254,7 +218,7 @@ class TextTable:
         """Each column's first values, reading on until it has `enough`."""
         seen: dict[str, Counter[str]] = {name: Counter() for name in names}
         short = list(seen)
-        cuts = self._stream.cuts(self._format.boundary, self._format.start, look_ahead=True)
+        cuts = self._stream.cuts(self._boundary, self.start, look_ahead=True)
         while short and (cut := next(cuts, None)):
             for name, cells in zip(short, self._format.sample(cut[0], short), strict=True):
                 seen[name].update(values(cells, _MOST, self._missing))
