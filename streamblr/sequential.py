@@ -19,6 +19,7 @@ from streamblr.inference import matrices
 from streamblr.inference.abridged import Abridged
 from streamblr.inference.cells import DONE, FULL, REFUSED, UNPREPARED, WOKEN
 from streamblr.inference.layout import NUMERIC, Layout
+from streamblr.inference.mixed.kernels import load_kernels
 from streamblr.inference.penalty import Penalty, Unseen
 from streamblr.inference.population.population import Population
 from streamblr.inference.posterior import Posterior
@@ -627,3 +628,4 @@ def warm_up() -> None:
     for value in (0.0, 1.0, 3.0):
         posterior.update(np.array([value]), value**2)
     posterior.predict(np.zeros(1)).interval()
+    load_kernels()

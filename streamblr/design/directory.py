@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,11 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 from streamblr.design import key_labels
-from streamblr.design.key_labels import INTEGER, TEXT, Labels
+from streamblr.design.key_labels import BETWEEN_LABELS, INTEGER, Labels
 from streamblr.design.keyed_rows import KeyedRows
 from streamblr.design.keys import keys_of
 from streamblr.design.labels import Apart, level_of
 from streamblr.design.terms import Design, Level, Term
+from streamblr.design.text_index import TextIndex
 from streamblr.inference.mixed.solution import UNSEEN
 from streamblr.linalg.arrays import Indices
 from streamblr.runtime.lazy import cached_property
@@ -53,8 +55,12 @@ class Directory:
         """Whether any level's name may differ from what its spellings have in common."""
         return any(a is not b for a, b in zip(self.shared, self.names, strict=True))
 
-    def __len__(self) -> int:
+    @cached_property
+    def size(self) -> int:
         return len(self.names[0])
+
+    def __len__(self) -> int:
+        return self.size
 
     @cached_property
     def order(self) -> Indices:
@@ -89,18 +95,27 @@ class Directory:
         return key_labels.integers(self._in_order[0]) if is_integers else None
 
     @cached_property
-    def _table(self) -> dict[Level | str, int]:
-        columns = [column.cast(TEXT).to_pylist() for column in self.shared]
-        return dict(zip(columns[0] if len(columns) == 1 else zip(*columns, strict=True), range(len(self)), strict=True))
+    def _index(self) -> TextIndex:
+        return TextIndex(key_labels.as_bytes(self.shared))
+
+    @cached_property
+    def _label_indices(self) -> list[TextIndex]:
+        """For each factor of a key that has several."""
+        return [TextIndex(key_labels.as_bytes((column.unique(),))) for column in self.shared]
+
+    def prepare(self) -> None:
+        """Build now whatever the first search would."""
+        self.code(("",) * len(self.factors))
+        self.has_label(0, "")
 
     def code(self, shared: Level) -> int:
         """Of a level as `identify` gives it."""
         if (numbers := self._numbers) is None:
-            return self._table.get(shared[0] if len(shared) == 1 else shared, UNSEEN)
+            return self._index.find(BETWEEN_LABELS.join(map(str.encode, shared)))
         try:
-            place = numbers.searchsorted(np.int64(shared[0]))
-            return int(self.order[place]) if str(numbers[place]) == shared[0] else UNSEEN
-        except (ValueError, OverflowError, IndexError):
+            place = bisect_left(numbers.data, int(shared[0]))  # `searchsorted` would let go of the GIL
+            return int(self.order[place]) if str(numbers.item(place)) == shared[0] else UNSEEN
+        except (ValueError, IndexError):
             return UNSEEN
 
     def codes(self, labels: Labels) -> Indices:
@@ -110,16 +125,14 @@ class Directory:
             places = np.minimum(numbers.searchsorted(wanted), len(numbers) - 1)
             return np.where(numbers[places] == wanted, self.order[places], UNSEEN)
         each = zip(self.factors, labels, strict=True)
-        columns = [key_labels.resolved(*pair, self.apart)[0].cast(TEXT).to_pylist() for pair in each]
-        return np.fromiter(map(self.code, zip(*columns, strict=True)), np.intp, len(labels[0]))
-
-    @cached_property
-    def _labels(self) -> list[set[str]]:
-        return [set(column.cast(TEXT).unique().to_pylist()) for column in self.shared]
+        shared = tuple(key_labels.resolved(*pair, self.apart)[0] for pair in each)
+        return self._index.find_all(key_labels.as_bytes(shared))
 
     def has_label(self, factor: int, shared: str) -> bool:
         """Whether any level has this one for one of its factors."""
-        return self.code((shared,)) != UNSEEN if len(self.factors) == 1 else shared in self._labels[factor]
+        if len(self.factors) == 1:
+            return self.code((shared,)) != UNSEEN
+        return self._label_indices[factor].find(shared.encode()) != UNSEEN
 
 
 def tied(design: Design, parts: Sequence[KeyedRows], apart: Apart) -> tuple[KeyedSummary, list[Directory]]:

@@ -178,7 +178,7 @@ def _product(factors: tuple[Factor, ...], numbers: dict[Any, Any]) -> float:
 
 
 def _mapping(row: Any) -> Row:
-    if not isinstance(row, Mapping):
+    if type(row) is not dict and not isinstance(row, Mapping):
         raise DataError(f"A row must be a dict of column names and values, not {row!r:.60}.")
     return row
 
@@ -343,7 +343,7 @@ def completed(settings: Settings, row: Row, y: Any, weight: Any) -> Row:
     extra = {} if weight is None or settings.weight is None else {settings.weight: weight}
     if y is not None:
         names = _inputs_of(settings.targets)
-        given = list(y) if isinstance(y, list | tuple) or np.ndim(y) else [y]
+        given = list(y) if type(y) is not float and (isinstance(y, list | tuple) or np.ndim(y)) else [y]
         if len(given) != len(names):
             raise DataError(f"y must hold a value for each of {', '.join(map(repr, names))}.")
         extra |= zip(names, given, strict=True)

@@ -30,6 +30,7 @@ else:
 # An array for each of a key's factors, of int64 or of text. Together they name each level once.
 Labels = tuple[pa.Array, ...]
 INTEGER, TEXT = pa.int64(), pa.large_string()
+BETWEEN_LABELS = b"\xff"  # which UTF-8 never holds
 _MANY_LABELS = 100_000
 _STARTS_A_VALUE = np.isin(np.arange(256), list(b"0123456789+-.tf"))
 
@@ -64,6 +65,10 @@ def text_bytes(column: pa.Array) -> tuple[Indices, Any]:
 
 def _holds(mask: pa.Array) -> Mask:
     return buffers.bits(mask, 1) if len(mask) else np.zeros(0, bool)
+
+
+def equal(a: pa.Array, b: pa.Array) -> Mask:
+    return _holds(pc.equal(a, b))
 
 
 def _rewritten(column: pa.Array, places: Indices, new: pa.Array) -> pa.Array:
@@ -233,7 +238,7 @@ def resolved(factor: str, column: pa.Array, apart: Apart) -> tuple[pa.Array, pa.
         shared = _rewritten(shared, places, taken(texts, places))
     several = np.flatnonzero(_repeated(shared))
     names = _rewritten(texts, several, taken(shared, several))
-    notations = np.flatnonzero(~_holds(pc.equal(names, shared)) & ~_holds(pc.ascii_is_decimal(names)))
+    notations = np.flatnonzero(~equal(names, shared) & ~_holds(pc.ascii_is_decimal(names)))
     names = _each(names, notations, lambda text: name_of(identity(text), [text]))
     return taken(shared, codes), taken(names, codes)
 
@@ -262,6 +267,15 @@ def joined(pieces: Sequence[str | pa.Array]) -> pa.Array:
             return pc.binary_replace_slice(column.cast(TEXT), 0, 0, prefix)
     texts = [buffers.strings([one]).cast(TEXT)[0] if isinstance(one, str) else one.cast(TEXT) for one in (*pieces, "")]
     return pc.binary_join_element_wise(*texts)
+
+
+def as_bytes(labels: Labels) -> pa.Array:
+    """Each level's labels in UTF-8, with BETWEEN_LABELS between them."""
+    columns = [column.cast(TEXT).cast(pa.large_binary()) for column in labels]
+    if len(columns) == 1:
+        return columns[0]
+    parts = [None, pa.py_buffer(np.array([0, 1], np.int64)), pa.py_buffer(BETWEEN_LABELS)]
+    return pc.binary_join_element_wise(*columns, pa.Array.from_buffers(pa.large_binary(), 1, parts)[0])
 
 
 def to_state(column: pa.Array) -> dict[str, Any]:

@@ -24,6 +24,7 @@ _INTEGER = re.compile(r"([-+]?[0-9]+)(\.0*)?")
 # An exponent needs a point or a sign beside it, since a code such as 12E3 has neither.
 _FRACTION = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE][-+]))([eE][-+]?[0-9]{1,3})?")
 _TIME = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:.*")
+_VALUE = re.compile("|".join(pattern.pattern for pattern in (_INTEGER, _FRACTION, _TIME)))
 
 # The factors and identities whose spellings are levels of their own.
 Apart = frozenset[tuple[str, str]]
@@ -93,7 +94,7 @@ def identity(text: str) -> str:
 
 def is_value(text: str) -> bool:
     """Whether `text` spells a number, a truth value or a time, and so has other spellings."""
-    return text in _TRUTH_VALUES or any(pattern.fullmatch(text) for pattern in (_INTEGER, _FRACTION, _TIME))
+    return text in _TRUTH_VALUES or _VALUE.fullmatch(text) is not None
 
 
 def name_identity(name: str) -> str:

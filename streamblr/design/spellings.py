@@ -41,4 +41,5 @@ def respelled(
                 texts[factor].add(earlier[number])
             elif is_new(event, *place):
                 brought[number] = text
-    return frozenset().union(*(kept_apart(*pair) for pair in texts.items())), brought
+    apart = [kept_apart(factor, own) for factor, own in texts.items() if len(own) > 1]
+    return frozenset().union(*apart), brought

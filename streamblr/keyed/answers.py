@@ -12,77 +12,79 @@ from streamblr.errors import UndeterminedError
 from streamblr.inference.mixed.posterior import noise_of
 from streamblr.inference.mixed.solution import UNSEEN
 from streamblr.inference.prediction import Prediction, noise_draws
-from streamblr.keyed.epoch import Epoch, KeyedEvent
-from streamblr.keyed.live import LiveFactor, Point
+from streamblr.keyed.base import Base
+from streamblr.keyed.epoch import Epoch
+from streamblr.keyed.events import KeyedEvent
+from streamblr.keyed.live import LiveFactor
 from streamblr.linalg.arrays import Array
+from streamblr.results.keyed import KeyedFit
 from streamblr.summaries.summary import FADED
 
 
-class Answers:
-    """A fit, and the epoch's later events in its live factors.
+def can_follow(base: Base) -> bool:
+    """Whether a factor of these rows, if they determine one, can take in later events.
 
-    Under forgetting the factors stay as they are and later rows weigh more, so the prior fades with the rows until
-    the next tuning. A stated prior must not, so there the fit is to all the rows, and lasts only until the next.
+    Under forgetting it stays as it is and later rows weigh more, so the prior fades with the rows until the next
+    tuning. A stated prior must not.
     """
+    return not (base.design.settings.forgetting and base.stated.has_widths)
 
-    def __init__(self, epoch: Epoch) -> None:
-        self.epoch = epoch
-        self._follows = epoch.holds_tuning and not (epoch.design.settings.forgetting and epoch.stated.has_widths)
-        self._fit = epoch.fit_before if self._follows else epoch.fit()
-        self._learned = 0 if self._follows else len(epoch.events)
-        posterior = self._fit.posterior.require_determined()
+
+class Answers:
+    """Live factors that start as the `fit` to an epoch's base. If it `follows`, they take in its events."""
+
+    def __init__(self, epoch: Epoch, fit: KeyedFit, *, follows: bool) -> None:
+        self.epoch, self.follows, self._learned = epoch, follows, 0
+        posterior = fit.posterior.require_determined()
         self._origin, self._count = posterior.summary.origin, float(posterior.summary.total.count[FADED])
         self._factors = list(map(LiveFactor, posterior.solutions))
         self._stated_noise = [solution.tuning.noise_sd for solution in posterior.solutions]
-        self._constants = posterior.constants.tolist()
-        self._new_codes: list[dict[Level, int]] = [{} for _ in self._fit.directories]
+        # The targets that have not varied, each with its value.
+        self._constants = {i: y for i, y in enumerate(posterior.constants.tolist()) if not math.isnan(y)}
 
-    def caught_up(self) -> Answers:
+    @classmethod
+    def of(cls, epoch: Epoch) -> Answers:
+        """If the events cannot be followed, these answers are from all the rows, and last only until the next."""
+        if can_follow(epoch.base) and epoch.base.holds_tuning:
+            answers = cls(epoch, epoch.base.fit, follows=True)
+            answers.catch_up()
+            return answers
+        whole = epoch.whole()
+        return cls(Epoch(epoch.design, whole), whole.fit, follows=False)
+
+    def catch_up(self) -> None:
         """With every event of the epoch. An interrupt here spoils this object, and nothing else."""
-        events = self.epoch.events
-        if not self._follows:
-            return self if self._learned == len(events) else Answers(self.epoch)
-        for index in range(self._learned, len(events)):
-            event, growth = events[index], self.epoch.growth(index)
-            point = self._point_to_learn(event)
+        epoch, keys, count = self.epoch, len(self.epoch.new_levels), self.epoch.events.count
+        for index in range(self._learned, count):
+            numbers = epoch.events.numbers_of(index)
+            weight, time, values = numbers[0], numbers[1], numbers[2:]
+            growth, about_origin = 2.0 ** epoch.age(index, time), np.frombuffer(values) - self._origin
             for factor in self._factors:
-                factor.learn(point, event.weight * growth)
-            each = zip(self._constants, event.values[-len(self._factors) :], strict=True)
-            self._constants = [y if math.isclose(y, constant, rel_tol=1e-14) else math.nan for constant, y in each]
+                factor.learn(about_origin, epoch.codes[index * keys : (index + 1) * keys], weight * growth)
+            if self._constants:
+                targets, each = values[-len(self._factors) :], self._constants.items()
+                self._constants = {i: targets[i] for i, y in each if math.isclose(y, targets[i], rel_tol=1e-14)}
             self._count += growth
-        self._learned = len(events)
-        return self
+        self._learned = count
 
-    def _point(self, event: KeyedEvent, strangers: dict[tuple[int, Level], int]) -> Point:
-        """Each unseen level gets a number of its own in `strangers`, so that the rows of one draw can share it."""
-        codes, unseen = [], []
-        for key, (directory, level) in enumerate(zip(self._fit.directories, event.levels, strict=True)):
-            if (code := directory.code(shared := directory.identify(level))) == UNSEEN:
-                code = self._new_codes[key].get(shared, UNSEEN)
-            unseen.append(code == UNSEEN)
-            codes.append(-1 - strangers.setdefault((key, shared), len(strangers)) if code == UNSEEN else code)
-        return Point(np.subtract(event.values, self._origin), codes, unseen)
-
-    def _point_to_learn(self, event: KeyedEvent) -> Point:
-        """Its new levels get the next codes."""
-        strangers: dict[tuple[int, Level], int] = {}
-        point = self._point(event, strangers)
-        for key, shared in strangers:
-            new = self._new_codes[key]
-            point.codes[key] = new[shared] = len(self._fit.directories[key]) + len(new)
-            point.unseen[key] = False
-        return point
+    def _codes(self, event: KeyedEvent, strangers: dict[Level, int]) -> list[int]:
+        """Each unseen level gets a negative code of its own, so that the rows of one draw can share it."""
+        found = [self.epoch.find(key, level) for key, level in enumerate(event.levels)]
+        return [strangers.setdefault(shared, -1 - len(strangers)) if code == UNSEEN else code for code, shared in found]
 
     def _noise(self) -> tuple[float, list[tuple[float, float]]]:
         """What forgetting has left of the factors' weights, and each target's noise SD and degrees of freedom."""
-        keep = 2.0**-self.epoch.half_lives if self._follows else 1.0
-        each = zip(self._factors, self._stated_noise, self._constants, strict=True)
-        return keep, [noise_of(keep * f.misfit, keep * self._count - f.free, sd, math.isnan(y)) for f, sd, y in each]
+        keep = 2.0**-self.epoch.half_lives
+        return keep, [
+            noise_of(keep * one.misfit, keep * self._count - one.free, self._stated_noise[i], i not in self._constants)
+            for i, one in enumerate(self._factors)
+        ]
 
     def predict(self, event: KeyedEvent) -> Prediction:
-        point, (keep, noises), moments = self._point(event, {}), self._noise(), []
+        values, codes = np.array(event.values) - self._origin, self._codes(event, {})
+        (keep, noises), moments = self._noise(), []
         for factor, (noise_sd, dof) in zip(self._factors, noises, strict=True):
-            mean, variance = factor.predict(point)
+            mean, variance = factor.predict(values, codes)
             se_mean = noise_sd * math.sqrt(variance / keep) if variance else 0.0
             moments.append((mean, math.hypot(noise_sd, se_mean), se_mean, dof))
         if len(moments) == 1:
@@ -92,14 +94,13 @@ class Answers:
 
     def draw(self, events: Sequence[KeyedEvent], count: int, random: np.random.Generator) -> Array:
         """(targets, count, rows). Rows share each draw, also of a level that has only its prior."""
-        strangers: dict[tuple[int, Level], int] = {}
-        points, (keep, noises) = [self._point(event, strangers) for event in events], self._noise()
-        for point in points:
-            if self._factors[0].predict(point)[1] == math.inf:
-                raise UndeterminedError(
-                    "No row has had one of these levels, and a flat prior gives nothing to draw from."
-                )
+        strangers: dict[Level, int] = {}
+        values = np.reshape([event.values for event in events], (-1, len(self._origin))) - self._origin
+        codes, (keep, noises) = [self._codes(event, strangers) for event in events], self._noise()
+        if any(self._factors[0].predict(*row)[1] == math.inf for row in zip(values, codes, strict=True)):
+            raise UndeterminedError("No row has had one of these levels, and a flat prior gives nothing to draw from.")
         noise_sd, dof = np.transpose(noises)
         spare = np.array([keep * self._count - factor.free for factor in self._factors])
-        noise = noise_draws(noise_sd, dof, np.array(self._constants), spare, count, random) / math.sqrt(keep)
-        return np.array([factor.draw(points, own, random) for factor, own in zip(self._factors, noise, strict=True)])
+        constants = np.array([self._constants.get(i, math.nan) for i in range(len(spare))])
+        noise = noise_draws(noise_sd, dof, constants, spare, count, random) / math.sqrt(keep)
+        return np.array([one.draw(values, codes, own, random) for one, own in zip(self._factors, noise, strict=True)])

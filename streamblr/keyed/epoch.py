@@ -1,213 +1,153 @@
 """A keyed model from one tuning of its prior to the next: the rows up to it, and the events since.
 
-Those two are all of the state. The rest is worked out from them when it is asked for, so reading or saving a model
-changes no later result.
+Those two, and the event at which the next tuning began, are all of the state. The rest is worked out from them, so
+reading or saving a model changes no later result.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import copy
+from array import array
+from operator import gt
+from typing import Any
 
-import numpy as np
-
-from streamblr.design.directory import Directory, tied
-from streamblr.design.events import Event
-from streamblr.design.key_labels import encoded
-from streamblr.design.keyed_rows import KeyedRows, Parts, appended, labels_of
-from streamblr.design.keys import keys_of
+from streamblr.design.keyed_rows import KeyedRows, Parts, appended
 from streamblr.design.labels import Apart
 from streamblr.design.terms import Design, Level
-from streamblr.errors import UndeterminedError
-from streamblr.inference.mixed.posterior import solve
-from streamblr.inference.mixed.problem import largest_key
-from streamblr.inference.mixed.solution import UNSEEN, Solution
-from streamblr.inference.mixed.stated import StatedPrior
+from streamblr.inference.mixed.solution import UNSEEN
 from streamblr.inference.mixed.tuning import MixedTuning
-from streamblr.keyed.live import room_for_levels
-from streamblr.results.keyed import KeyedFit
-from streamblr.runtime.lazy import cached_property
-from streamblr.summaries.blocks import Block
-from streamblr.summaries.keyed import KeyedSummary
-from streamblr.summaries.summary import FADED
-
-# Up to so many rows, the prior is tuned to all of them whenever the model is read.
-_YOUNG = 256
-# After that it is tuned again once the rows have grown, or aged by a half-life, by one part in so many.
-_LAG = 8
-_LEAST_WAIT = 2_048
-
-
-class KeyedEvent(NamedTuple):
-    values: list[float]  # the summary's columns, as they were given
-    levels: list[Level]  # of each key
-    weight: float
-    time: float
-
-    @classmethod
-    def of(cls, design: Design, event: Event) -> KeyedEvent:
-        keys = keys_of(design)
-        slopes = [event.levels[term][1] for term in keys.slopes]
-        values = [1.0, *event.numbers, *slopes, *(event.targets or [0.0] * len(design.targets))]
-        return cls(values, [event.levels[terms[0]][0] for terms in keys.terms], event.weight, event.time)
+from streamblr.keyed.base import Base
+from streamblr.keyed.events import KeyedEvent, KeyedEvents
 
 
 class Epoch:
-    def __init__(self, design: Design, apart: Apart, parts: Parts, events: Sequence[KeyedEvent] = ()) -> None:
-        self.design, self.apart, self.parts, self.events = design, apart, parts, list[KeyedEvent]()
-        self._keys, self._rows_before = keys_of(design), sum(part.summary.rows for part in parts)
-        # For each key, the levels that the events have brought, by what their spellings have in common.
-        self.new_levels: list[dict[Level, Level]] = [{} for _ in self._keys.terms]
-        self.clock = self._clock_before = max((float(part.summary.tally.clock[FADED]) for part in parts), default=0.0)
-        self.tunings: list[MixedTuning] | None = None  # to the rows before the events
-        self._fit: tuple[int, KeyedFit] | None = None
-        for event in events:
-            self.add(event)
+    def __init__(self, design: Design, base: Base) -> None:
+        """`design` may have other limits than the base's."""
+        self.design, self.base, self.events = design, base, KeyedEvents(base.keys)
+        self.cut: int | None = None  # how many of the events the next tuning takes in, once it has begun
+        self.codes = array("q")  # of each event's level of each key
+        # For each key, the codes of the levels that the events have brought, by what their spellings have in common.
+        self.new_levels: list[dict[Level, int]] = [{} for _ in base.keys.terms]
+        self._new_names: list[list[Level]] = [[] for _ in base.keys.terms]
+        self._forgetting, self.clock = design.settings.forgetting, base.clock
+        self.half_lives = 0.0  # those that have passed during the events
+        # For each key, the last search of its directory, since a prediction and an event need the same one thrice.
+        self._searches: list[tuple[Level, int, Level]] = [((), UNSEEN, ())] * len(self.new_levels)
+        self._whole: Base | None = None
+
+    @classmethod
+    def after(cls, design: Design, apart: Apart, parts: Parts) -> Epoch:
+        return cls(design, Base(design, apart, parts))
 
     def to_state(self) -> dict[str, Any]:
-        events = None
-        if self.events:
-            values, levels, weights, times = zip(*self.events, strict=True)
-            events = {"numbers": np.column_stack([weights, times, values]), "levels": levels}
-        tunings = [tuning.to_state() for tuning in self.tunings or ()]
-        return {"parts": [part.to_state() for part in self.parts], "events": events, "tunings": tunings}
+        return {
+            "parts": [part.to_state() for part in self.base.parts],
+            "events": self.events.to_state() if self.events.count else None,
+            "tunings": [tuning.to_state() for tuning in self.base.tunings or ()],
+            "cut": self.cut,
+        }
 
     @classmethod
     def from_state(cls, state: dict[str, Any], design: Design, apart: Apart) -> Epoch:
-        stored = state["events"] or {"numbers": np.empty(0), "levels": []}
-        each = zip(stored["numbers"].tolist(), stored["levels"], strict=True)
-        events = [
-            KeyedEvent(values, list(map(tuple, levels)), weight, time) for (weight, time, *values), levels in each
-        ]
-        epoch = cls(design, apart, tuple(map(KeyedRows.from_state, state["parts"])), events)
-        epoch.tunings = [MixedTuning(**tuning) for tuning in state["tunings"]] or None
+        tunings = [MixedTuning(**tuning) for tuning in state["tunings"]] or None
+        epoch = cls(design, Base(design, apart, tuple(map(KeyedRows.from_state, state["parts"])), tunings))
+        if state["events"]:
+            events = KeyedEvents.from_state(state["events"], epoch.base.keys)
+            epoch.add_from(events, 0, events.count)
+        epoch.cut = state["cut"]
+        if epoch.cut is not None and not 0 < epoch.cut <= epoch.events.count:
+            raise ValueError("a tuning takes in more events than there are")
         return epoch
 
-    def up_to(self, count: int | None = None) -> Epoch:
-        """A copy with only the first so many events."""
-        epoch = Epoch(self.design, self.apart, self.parts)
-        epoch.tunings = self.tunings
-        if "_before" in vars(self):
-            epoch._before = self._before
-        for event in self.events[:count]:
-            epoch.add(event)
+    def copy(self) -> Epoch:
+        epoch = copy.copy(self)
+        epoch.events, epoch.codes = self.events.first(self.events.count), self.codes[:]
+        epoch.new_levels, epoch._new_names = list(map(dict, self.new_levels)), list(map(list, self._new_names))
+        epoch._searches = self._searches.copy()
+        return epoch
+
+    def up_to(self, count: int) -> Epoch:
+        """As it was after so many events, whatever an interrupt has left of later ones."""
+        epoch = Epoch(self.design, self.base)
+        epoch.add_from(self.events, 0, count)
+        epoch.cut = self.cut if self.cut and self.cut <= count else None
         return epoch
 
     @property
     def rows(self) -> int:
-        return self._rows_before + len(self.events)
-
-    @cached_property
-    def _before(self) -> tuple[KeyedSummary, list[Directory]] | None:
-        return tied(self.design, self.parts, self.apart) if self.parts else None
-
-    @cached_property
-    def directories(self) -> list[Directory]:
-        """Of the levels before the events."""
-        if self._before:
-            return self._before[1]
-        factors = [[factor.name for factor in self._keys.factors(i)] for i in range(len(self._keys.terms))]
-        return [Directory.empty(names, self.apart) for names in factors]
-
-    @cached_property
-    def stated(self) -> StatedPrior:
-        return StatedPrior.of(self.design.settings.prior, self._keys.layout)
+        return self.base.rows + self.events.count
 
     # Events
 
-    def known(self, key: int, level: Level) -> Level | None:
-        """A level as it is held, however it is spelled, or None if it is new."""
-        directory = self.directories[key]
-        if (found := self.new_levels[key].get(shared := directory.identify(level))) is not None:
-            return found
-        code = directory.code(shared)
-        return None if code == UNSEEN else directory.name(code) if directory.is_respelled else shared
+    def find(self, key: int, level: Level) -> tuple[int, Level]:
+        """A level's code or UNSEEN, however it is spelled, and what all its spellings have in common."""
+        sought, code, shared = self._searches[key]
+        if sought != level:
+            directory = self.base.directories[key]
+            code = directory.code(shared := directory.identify(level))
+            self._searches[key] = level, code, shared
+        return self.new_levels[key].get(shared, UNSEEN) if code == UNSEEN else code, shared
 
     def add(self, event: KeyedEvent) -> None:
-        levels = []
+        """Each level is kept as it is held, however the event spells it."""
+        self._whole, names = None, []
         for key, level in enumerate(event.levels):
-            if (held := self.known(key, level)) is None:
-                held = self.new_levels[key][self.directories[key].identify(level)] = level
-            levels.append(held)
-        self.events.append(KeyedEvent(event.values, levels, event.weight, event.time))
-        self.clock = max(self.clock, event.time) if self.design.settings.forgetting.timed else 0.0
+            directory, new_names = self.base.directories[key], self._new_names[key]
+            code, shared = self.find(key, level)
+            if code == UNSEEN:
+                code = self.new_levels[key][shared] = directory.size + len(new_names)
+                new_names.append(tuple(map(str, level)))
+            if code >= directory.size:
+                names.append(new_names[code - directory.size])
+            else:
+                names.append(directory.name(code) if directory.is_respelled else shared)
+            self.codes.append(code)
+        if self._forgetting.timed:
+            self.clock = max(self.clock, event.time)
+        self.half_lives = self.age(self.events.count, self.clock)
+        self.events.append(event, names)
+
+    def add_from(self, events: KeyedEvents, start: int, stop: int) -> None:
+        for index in range(start, stop):
+            self.add(events[index])
+
+    def age(self, index: int, time: float) -> float:
+        """The half-lives from the base's latest row to an event."""
+        forgetting = self._forgetting
+        return (time - self.base.clock if forgetting.timed else index + 1) / forgetting.half_life
 
     @property
-    def half_lives(self) -> float:
-        """Those that have passed during the events."""
-        forgetting = self.design.settings.forgetting
-        return (self.clock - self._clock_before if forgetting.timed else len(self.events)) / forgetting.half_life
-
-    def growth(self, index: int) -> float:
-        """An event's weight beside a row that was the latest before the events."""
-        forgetting = self.design.settings.forgetting
-        age = self.events[index].time - self._clock_before if forgetting.timed else index + 1
-        return float(2.0 ** (age / forgetting.half_life))
-
-    @cached_property
-    def _schedule(self) -> tuple[int, list[float]]:
-        """The events until the next tuning, and the new levels of each key that bring it forward.
-
-        A tuning costs as much as the summary's size, so waiting for a share of that keeps an event's cost level.
-        """
-        if self._before is None or self._rows_before < _YOUNG:
-            return _YOUNG - self._rows_before, [math.inf] * len(self.new_levels)
-        summary, room = self._before[0], list[float]()
-        for i, (key, flat) in enumerate(zip(summary.keys, self.stated.flat, strict=True)):
-            fits_a_block = i == largest_key(summary.keys) and not (flat.any() and len(flat) > 1)
-            room.append(math.inf if fits_a_block else room_for_levels(len(key), flat))
-        return min(self._rows_before // _LAG, max(_LEAST_WAIT, summary.size // _LAG)), room
-
-    @property
-    def is_over(self) -> bool:
-        wait, room = self._schedule
-        if len(self.events) >= wait or (self._rows_before >= _YOUNG and self.half_lives > 1 / _LAG):
+    def is_due(self) -> bool:
+        """Whether the next tuning should begin."""
+        schedule = self.base.schedule
+        if self.events.count >= schedule.events or self.half_lives > schedule.half_lives:
             return True
-        return any(len(new) > most for new, most in zip(self.new_levels, room, strict=True))
+        return any(map(gt, map(len, self.new_levels), schedule.new_levels))
 
-    def all_parts(self) -> Parts:
-        """With the events among them."""
-        if not self.events:
-            return self.parts
-        values, levels, weights, times = zip(*self.events, strict=True)
-        block = Block(np.transpose(values).copy(), None if set(weights) == {1.0} else np.array(weights))
-        block.times = np.array(times) if self.design.settings.forgetting.timed else None
-        keys = [encoded(labels_of(own)) for own in zip(*levels, strict=True)]
-        return appended(self.design, self.parts, KeyedRows.of(self.design, block, keys))
+    @property
+    def is_spent(self) -> bool:
+        """Whether the next tuning cannot wait, and must take in all the events."""
+        schedule = self.base.schedule
+        if self.half_lives > schedule.most_half_lives or (not schedule.delay and self.is_due):
+            return True
+        return any(map(self.new_levels.__getitem__, schedule.rigid_keys))
 
     # Reading
 
-    def _solved(
-        self, summary: KeyedSummary, directories: list[Directory], tunings: list[MixedTuning] | None
-    ) -> KeyedFit:
-        solutions, failure = list[Solution](), None
-        try:
-            solutions = solve(summary, self._keys.layout, self.stated, tunings)
-        except UndeterminedError as error:
-            failure = str(error)
-        return KeyedFit.of(self._keys, summary, directories, solutions, failure)
+    def all_parts(self) -> Parts:
+        """With the events among them."""
+        return (
+            appended(self.design, self.base.parts, self.events.summarised()) if self.events.count else self.base.parts
+        )
 
-    @cached_property
-    def fit_before(self) -> KeyedFit:
-        """To the rows before the events."""
-        assert self._before is not None
-        fit = self._solved(*self._before, self.tunings)
-        self.tunings = [solution.tuning for solution in fit.posterior.solutions] or None
-        return fit
-
-    @property
-    def holds_tuning(self) -> bool:
-        """Whether the events come under the prior that was tuned to the rows before them."""
-        return self._rows_before >= _YOUNG and (self.tunings is not None or not self.fit_before.posterior.failure)
-
-    def fit(self) -> KeyedFit:
-        """To all the rows."""
-        if not self.events:
-            return self.fit_before
-        if self._fit is None or self._fit[0] != len(self.events):
-            self._fit, tunings = None, None
-            if self.holds_tuning and self.tunings:
-                tunings = [tuning.faded(2.0**-self.half_lives, self.stated) for tuning in self.tunings]
-            self._fit = len(self.events), self._solved(*tied(self.design, self.all_parts(), self.apart), tunings)
-        return self._fit[1]
+    def whole(self) -> Base:
+        """All the rows, under the prior that holds for them."""
+        base = self.base
+        if not self.events.count:
+            return base
+        if self._whole is None:
+            tunings = None
+            if base.holds_tuning and base.tunings:
+                tunings = [tuning.faded(2.0**-self.half_lives, base.stated) for tuning in base.tunings]
+            self._whole = Base(self.design, base.apart, self.all_parts(), tunings)
+        return self._whole

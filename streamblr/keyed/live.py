@@ -1,156 +1,156 @@
 """A mixed model's factor while events arrive. Each is one rank-one update, whatever the number of levels.
 
-A row is rotated into its own level's block. What is left of it is a row of the dense remainder, which is a
-`SequentialPosterior` over the other keys' effects and the numeric coefficients.
+A row is rotated into its own level's block. What is left of it is a row of the dense remainder, which is over the
+other keys' effects and the numeric coefficients. `linalg.arrow_kernels` describes the arrays.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from streamblr.inference.layout import Layout
-from streamblr.inference.mixed.solution import Solution
-from streamblr.inference.priors import Prior
-from streamblr.linalg.arrays import Array, Indices, Mask
-from streamblr.linalg.block_arrow import Scales
-from streamblr.sequential import SequentialPosterior
-from streamblr.summaries.forgetting import Forgetting
-from streamblr.summaries.summary import Summary
+from streamblr.inference.mixed.solution import UNSEEN, Solution
+from streamblr.linalg.arrays import Array, Indices
+from streamblr.linalg.block_arrow import BlockArrow
+from streamblr.linalg.gram import level_slices
+from streamblr.runtime.lazy import LazyModule
 
-# The factor holds the priors already, and its variances are to be relative to the noise.
-_NO_PRIOR = Prior(ridge=0.0, noise_precision=1.0)
-
-
-def room_for_levels(levels: int, flat: Mask) -> int:
-    """How many new levels the dense remainder has room for, in a key that is not the largest."""
-    return 0 if flat.any() else 16 + levels // 8
+if TYPE_CHECKING:
+    from streamblr.linalg import arrow_kernels
+else:
+    arrow_kernels = LazyModule("streamblr.linalg.arrow_kernels")
 
 
-class Point(NamedTuple):
-    """A row. A code beyond a key's levels is one that events have brought, and a negative one is unseen."""
-
-    values: Array  # the summary's columns, about their origin
-    codes: list[int]
-    unseen: list[bool]
+def _with_room(count: int) -> int:
+    return count + count // 4 + 16
 
 
-class Line(NamedTuple):
-    """The line at a point: a known part, a row of the dense remainder, and independent standard normals."""
+def _padded(array: NDArray[Any], *lengths: int) -> NDArray[Any]:
+    """With zeros up to these lengths of its first axes. Unlike `np.pad`, it touches none of their memory."""
+    padded = np.zeros((*lengths, *array.shape[len(lengths) :]), array.dtype)
+    padded[tuple(map(slice, array.shape))] = array
+    return padded
 
-    offset: float
-    row: Array
-    normals: dict[tuple[int, int], Array]  # their weights, by key and level
+
+def _blocks(factor: BlockArrow) -> Array:
+    size, _, levels = factor.blocks.shape
+    blocks = np.zeros((_with_room(levels), size, size + len(factor.corner)))
+    for run in level_slices(levels, blocks[0].size):
+        mix, rows = (part[..., run] for part in factor.coupling)
+        blocks[:levels][run, :, :size] = factor.blocks[..., run].transpose(2, 0, 1)
+        blocks[:levels][run, :, size:] = np.einsum("ijl,cjl->lic", mix, rows[::-1])
+    return blocks
+
+
+def _scaled_entries(factor: BlockArrow) -> Array:
+    """(entries, q): the strips times their scales. A strip has all of a level's columns or none, side by side."""
+    strips, entries = factor.strips, np.empty(factor.strips.values.shape)
+    for root, span in zip(factor.scales.roots, factor.scales.spans, strict=True):
+        own = np.flatnonzero((span.start <= strips.columns) & (strips.columns < span.stop))
+        by_level = strips.values.take(own, axis=1).reshape(-1, len(root))
+        entries[:, own] = np.dot(by_level, root).reshape(len(entries), -1)
+    return entries.T
 
 
 class LiveFactor:
-    """For one target. A level's block is spread over [its own columns, the other keys', the numeric ones, y]."""
+    """For one target. A row's `values` are the summary's columns about their origin.
+
+    Of its `codes`, a negative one is an unseen level, and in learning the one after a key's last is a new level.
+    """
 
     def __init__(self, solution: Solution) -> None:
-        self._solution, problem, factor = solution, solution.problem, solution.factor
-        self._largest, self._others = problem.crossing.largest, problem.crossing.others
-        self._owns, self._mix = [np.array(key.own) for key in problem.layout.keys], problem.mix
-        self._size, self._levels = factor.blocks.shape[1:]
-        counts = [len(problem.summary.keys[i]) for i in self._others]
-        room = [room_for_levels(n, problem.stated.flat[i]) for i, n in zip(self._others, counts, strict=True)]
-        self._scales = Scales(factor.scales.roots, np.add(counts, room).tolist())
-        spans = zip(factor.scales.spans, self._scales.spans, strict=True)
-        self._places = np.array([new.start + i for old, new in spans for i in range(old.stop - old.start)], np.intp)
-        middle = self._scales.spans[-1].stop if self._others else 0
-        self._middle, self._width = slice(self._size, self._size + middle), self._size + middle + len(factor.corner)
-        triangle = np.eye(middle + len(factor.corner))
-        triangle[np.ix_(self._places, self._places)] = factor.middle
-        triangle[self._places, middle:], triangle[middle:, middle:] = factor.across, factor.corner
-        layout = Layout.numeric(len(triangle) - 1, False, 1)
-        self._rest = SequentialPosterior.over(
-            layout, _NO_PRIOR, Forgetting(), Summary.of_triangle(triangle)[None, None]
+        problem, factor, keys = solution.problem, solution.factor, solution.problem.layout.keys
+        self.free, self._largest = solution.folded.free, problem.crossing.largest
+
+        identity = np.eye(len(problem.mix))
+        owns = [identity[:, list(key.own)] @ root for key, root in zip(keys, solution.stored_roots, strict=True)]
+        self._mix = np.ascontiguousarray(np.hstack([*owns, problem.mix[:, ::-1]]))
+        self._widths = [len(key.own) for key in keys]
+        self._starts = np.cumsum([0, *self._widths])
+        flat = np.concatenate(problem.stated.flat)
+        unseen_sds = np.where(flat, np.inf, np.concatenate(solution.tuning.widenings))
+        self._unseen = np.array([np.concatenate(solution.unseen_means), unseen_sds])
+
+        middle, self._size = len(factor.middle), len(factor.middle) + len(factor.corner)
+        self._triangle = np.zeros((_with_room(self._size),) * 2)
+        upper = self._triangle[: self._size, : self._size][::-1, ::-1]
+        upper[:middle, :middle], upper[:middle, middle:] = factor.middle, factor.across
+        upper[middle:, middle:] = factor.corner
+        # For each other key, the places of its levels in the triangle.
+        self._places = {
+            key: list(range(self._size - 1 - span.start, self._size - 1 - span.stop, -self._widths[key]))
+            for key, span in zip(problem.crossing.others, factor.scales.spans, strict=True)
+        }
+
+        self._blocks, self._levels = _blocks(factor), factor.blocks.shape[2]
+        self._new_block = np.eye(*self._blocks.shape[1:]) * ~problem.stated.flat[self._largest][:, None]
+        starts, self._used = factor.strips.starts, len(factor.strips.columns)
+        self._spans = _padded(np.column_stack([starts[:-1], np.diff(starts), np.diff(starts)]), len(self._blocks))
+        self._columns = _padded(self._size - 1 - factor.strips.columns, 2 * self._used)
+        self._entries = _padded(_scaled_entries(factor), 2 * self._used)
+        self._gather()
+
+    @property
+    def misfit(self) -> float:
+        return self._triangle.item(0) ** 2
+
+    def _gather(self) -> None:
+        """What the kernels take, once and for all events until an array grows."""
+        strips = self._spans, self._columns, self._entries
+        self._arrays = self._mix, self._starts, self._largest, self._blocks, *strips, self._triangle
+
+    def _placed(self, codes: Sequence[int]) -> Indices:
+        found = list(codes)
+        for key, places in self._places.items():
+            found[key] = places[codes[key]] if codes[key] >= 0 else UNSEEN
+        return np.array(found, np.intp)
+
+    def _make_room(self, codes: Sequence[int]) -> None:
+        if codes[self._largest] == self._levels:
+            if self._levels == len(self._blocks):
+                self._blocks = _padded(self._blocks, _with_room(self._levels))
+                self._spans = _padded(self._spans, len(self._blocks))
+                self._gather()
+            self._blocks[self._levels] = self._new_block
+            self._levels += 1
+        for key, places in self._places.items():
+            if codes[key] == len(places):
+                new = range(self._size, self._size + self._widths[key])
+                if new.stop > len(self._triangle):
+                    self._triangle = _padded(self._triangle, _with_room(new.stop), _with_room(new.stop))
+                    self._gather()
+                self._triangle[new, new], self._size = 1.0, new.stop
+                places.append(new[-1])
+        # A strip's room doubles each time that it moves, up to twice the triangle's size.
+        if self._places and (most := self._used + 4 * self._size) > len(self._columns):
+            self._columns, self._entries = _padded(self._columns, 2 * most), _padded(self._entries, 2 * most)
+            self._gather()
+
+    def learn(self, values: Array, codes: Sequence[int], weight: float) -> None:
+        self._make_room(codes)
+        self._used, first_rows = arrow_kernels.learn(
+            values, self._placed(codes), weight, self._size, self._used, *self._arrays
         )
-        self._touched: dict[int, tuple[Indices | slice, Array]] = {}
-        self.misfit, self.free = factor.misfit, solution.folded.free
+        self.free += first_rows
 
-    def _block(self, level: int) -> Array:
-        factor, block = self._solution.factor, np.zeros((self._size, self._width))
-        if level in self._touched:
-            columns, values = self._touched[level]
-            block[:, columns] = values
-        elif level < self._levels:
-            block[:, : self._size] = factor.blocks[..., level]
-            block[:, self._middle.stop :] = factor.coupling.mix[..., level] @ factor.coupling.rows[..., level].T
-            if self._others:
-                columns, values = factor.strips.of_level(level)
-                block[:, self._size + self._places[columns]] = values
-        else:
-            np.fill_diagonal(block, ~self._solution.problem.stated.flat[self._largest])
-        return block
+    def _line(self, values: Array, codes: Sequence[int], normals: Array) -> tuple[float, float]:
+        return arrow_kernels.whiten(values, self._placed(codes), normals, self._unseen, *self._arrays)
 
-    def _row(self, point: Point) -> Array:
-        row, values = np.zeros(self._width), point.values
-        if not point.unseen[self._largest]:
-            row[: self._size] = values[self._owns[self._largest]] @ self._solution.stored_roots[self._largest]
-        for key, span in zip(self._others, self._scales.spans, strict=True):
-            if not point.unseen[key]:
-                start = self._size + span.start + point.codes[key] * len(own := self._owns[key])
-                row[start : start + len(own)] = values[own]
-        row[self._middle.stop :] = values @ self._mix
-        return row
-
-    def _of_rest(self, row: Array) -> Array:
-        if self._others:
-            row[self._middle] = self._scales.after(row[self._middle])
-        return row[self._size : -1]
-
-    def learn(self, point: Point, weight: float) -> None:
-        level, row = point.codes[self._largest], self._row(point) * math.sqrt(weight)
-        block = self._block(level)
-        for j, upper in enumerate(block):  # Givens rotations, as in `rank_one_update`
-            if value := float(row[j]):
-                length = math.hypot(pivot := float(upper[j]), value)
-                self.free += not pivot
-                cos, sin = pivot / length, value / length
-                block[j], row = cos * upper + sin * row, cos * row - sin * upper
-                row[j] = 0.0
-        columns = np.flatnonzero(block.any(axis=0)) if self._others else slice(None)
-        self._touched[level] = columns, block[:, columns]
-        x, y = self._of_rest(row), float(row[-1])
-        before = self._rest.predict(x)
-        self.misfit += ((y - before.mean) / before.se) ** 2
-        self._rest.update(x, y)
-
-    def _line(self, point: Point) -> Line:
-        """The point's target is 0 before its origin is subtracted, so the line is minus the residual."""
-        solution, row, normals = self._solution, self._row(point), {}
-        offset = 0.0
-        for key in (key for key, unseen in enumerate(point.unseen) if unseen):
-            weights = point.values[self._owns[key]] @ solution.stored_roots[key]
-            offset += float(weights @ solution.unseen_means[key])
-            flat = solution.problem.stated.flat[key] & (weights != 0)
-            normals[key, point.codes[key]] = np.where(flat, np.inf, weights * solution.tuning.widenings[key])
-        if not point.unseen[self._largest]:
-            level = point.codes[self._largest]
-            normals[self._largest, level] = whitened = np.empty(self._size)
-            for j, upper in enumerate(self._block(level)):
-                whitened[j] = row[j] / upper[j]
-                row -= whitened[j] * upper
-        return Line(offset - float(row[-1]), self._of_rest(row), normals)
-
-    def predict(self, point: Point) -> tuple[float, float]:
+    def predict(self, values: Array, codes: Sequence[int]) -> tuple[float, float]:
         """The line's mean, and its variance relative to the noise."""
-        offset, row, normals = self._line(point)
-        rest = self._rest.predict(row)
-        return offset + rest.mean, rest.se_mean**2 + sum([float(one @ one) for one in normals.values()])
+        return self._line(values, codes, np.zeros(self._unseen.shape[1] + self._size))
 
-    def draw(self, points: Sequence[Point], noise: Array, random: np.random.Generator) -> Array:
-        """(draws, points): the line, jointly, with its deviations scaled by each draw of the `noise`."""
-        lines = list(map(self._line, points))
-        rows, normals = np.array([line.row for line in lines]), dict[tuple[int, int], Array]()
-        means = self._rest.predict(rows).mean
-        deviations = self._rest.sample(len(noise), random, at=rows) - means
-        for i, line in enumerate(lines):
-            for level, weights in line.normals.items():
-                if level not in normals:
-                    normals[level] = random.standard_normal((len(noise), len(weights)))
-                deviations[:, i] += normals[level] @ weights
-        return np.asarray(means + [line.offset for line in lines] + noise[:, None] * deviations)
+    def draw(self, values: Array, codes: Sequence[Sequence[int]], noise: Array, random: np.random.Generator) -> Array:
+        """(draws, rows): the line, jointly, with its deviations scaled by each draw of the `noise`."""
+        normals = np.zeros((len(values), self._unseen.shape[1] + self._size))
+        means = np.array([self._line(*row)[0] for row in zip(values, codes, normals, strict=True)])
+        *by_key, shared = np.split(normals, self._starts[1:], axis=1)
+        deviations = np.einsum("dn,rn->dr", random.standard_normal((len(noise), self._size)), shared)
+        for own, weights in zip(zip(*codes, strict=True), by_key, strict=False):
+            levels = {code: i for i, code in enumerate(dict.fromkeys(own))}
+            draws = random.standard_normal((len(noise), len(levels), weights.shape[1]))
+            deviations += np.einsum("drq,rq->dr", draws[:, [levels[code] for code in own]], weights)
+        return np.asarray(means + noise[:, None] * deviations)

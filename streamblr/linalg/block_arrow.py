@@ -34,9 +34,8 @@ class Unknowns(NamedTuple):
 
     def products(self, other: Unknowns) -> Array:
         """(b, b'): each vector with each of the other's."""
-        return np.asarray(
-            sum(a.reshape(len(a), -1) @ b.reshape(len(b), -1).T for a, b in zip(self, other, strict=True))
-        )
+        each = zip(self, other, strict=True)  # not `@`, which keeps the GIL when its result is small
+        return np.asarray(sum(np.dot(a.reshape(len(a), -1), b.reshape(len(b), -1).T) for a, b in each))
 
 
 class Scales:

@@ -8,8 +8,10 @@ import numpy as np
 from streamblr.linalg.arrays import Array, Indices
 from streamblr.runtime.jit import compiled
 
+_STRIPS = "intp[::1], intp[::1], f8[:, ::1], intp[::1]"
 
-@compiled(nogil=True)
+
+@compiled(f"({_STRIPS}, f8[:, ::1])", nogil=True)
 def add_gram(starts: Indices, columns: Indices, values: Array, levels: Indices, total: Array) -> None:
     """To the upper triangle of `total`."""
     for row in values:
@@ -21,7 +23,7 @@ def add_gram(starts: Indices, columns: Indices, values: Array, levels: Indices, 
                     target[np.uintp(columns[j])] += value * row[j]
 
 
-@compiled(nogil=True, reorder=True)
+@compiled(f"({_STRIPS}, f8[:, ::1], f8[:, :, ::1])", nogil=True, reorder=True)
 def fill_sandwiches(
     starts: Indices, columns: Indices, values: Array, levels: Indices, symmetric: Array, result: Array
 ) -> None:

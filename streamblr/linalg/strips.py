@@ -47,7 +47,7 @@ class Strips:
     def mixed(self, matrices: Array) -> Strips:
         """Each level's rows, multiplied from the left by its own one of `matrices`, which is (q, q, levels)."""
         each = np.repeat(matrices, np.diff(self.starts), axis=2)
-        return replace(self, values=np.einsum("abn,bn->an", each, self.values))
+        return replace(self, values=np.einsum("abn,bn->an", each, self.values, order="C"))
 
     def times(self, vectors: Array) -> Array:
         """From (k, width) to (k, q, levels)."""

@@ -16,17 +16,25 @@ CALLS = {
 }
 
 
-def before_a_tuning():
+def after_events(count):
     model = fit(FRAME[:300], "y ~ x + (1 | user) + shop")
-    model.update_many(ROWS[300:336])  # the next event starts a new epoch
+    model.update_many((ROWS * 2)[300 : 300 + count])
     return model
+
+
+def before_a_tuning():
+    return after_events(300 // 8 - 1)
+
+
+def before_a_hand_over():
+    return after_events(300 // 8 + 300 // 4 - 1)
 
 
 def before_turning_keyed():
     return fit(FRAME, "y ~ x + user + shop", ridge=1, max_coefficients=2 + FRAME.user.nunique() + FRAME.shop.nunique())
 
 
-@pytest.mark.parametrize("start", [before_a_tuning, before_turning_keyed])
+@pytest.mark.parametrize("start", [before_a_tuning, before_a_hand_over, before_turning_keyed])
 @pytest.mark.parametrize("call", CALLS)
 def test_rows_with_new_levels(start, call):
     assert_whole_or_nothing(start(), CALLS[call], lambda model: model.update(ROWS[5]), most=10)

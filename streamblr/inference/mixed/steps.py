@@ -42,7 +42,7 @@ class Local:
         self.effects, identity = folded.effects[component.key][own], np.eye(len(own))
         # For each level, the share of its u that the rows determine.
         shares = identity[:, :, None] - folded.covariances[component.key][np.ix_(own, own)]
-        self.determined, self.spread = shares.sum(axis=2), self.effects @ self.effects.T
+        self.determined, self.spread = shares.sum(axis=2), np.dot(self.effects, self.effects.T)
         shares += np.diag(_DAMPING * variances / (1 + variances))[:, :, None]
         self._shares = shares.reshape(len(own) ** 2, -1)
         metric = shares.sum(axis=2) / np.sqrt(shares.shape[2]) + np.sqrt(component.caution) * identity
@@ -65,7 +65,7 @@ class Local:
 
     def _with_shares(self, others: Array) -> Array:
         """For each two changes A and B, the sum over levels of trace(A shares B other)."""
-        products = (self._shares @ others.T).reshape(self.changes.shape[1:] * 2)
+        products = np.dot(self._shares, others.T).reshape(self.changes.shape[1:] * 2)
         return np.tensordot(np.tensordot(self.changes, products, ([2, 1], [0, 3])), self.changes, ([1, 2], [1, 2]))
 
     def surprise(self, precision: float, step: Array) -> Array:
