@@ -1,6 +1,7 @@
 """A folder of tables that change between runs, and the fit that they should give."""
 
 import gzip
+import json
 import lzma
 
 import numpy as np
@@ -19,7 +20,10 @@ def day(number, rows=40):
 def encoded(name, frame, header=True):
     if ".parquet" in name:
         return frame.to_parquet(index=False)
-    text = frame.to_csv(index=False, header=header).encode()
+    if ".jsonl" in name:
+        text = "".join(f"{json.dumps(row)}\n" for row in frame.to_dict("records")).encode()
+    else:
+        text = frame.to_csv(index=False, header=header).encode()
     return (
         gzip.compress(text, mtime=0) if name.endswith(".gz") else lzma.compress(text) if name.endswith(".xz") else text
     )

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from streamblr.contents.contents import Contents
 from streamblr.contents.packing import absorbed, bounds_of, part_of
-from streamblr.contents.rebuilding import without
+from streamblr.contents.rebuilding import rebuilt, without
 from streamblr.design.row_digest import RowDigest
 from streamblr.design.steps import SteppedSummary
 from streamblr.design.terms import Design
+from streamblr.errors import DataError
 from streamblr.io.files import File
 from streamblr.io.tail import Tail
 from streamblr.ledger.entries import Entry
 from streamblr.ledger.parts import Member, Part, Parts, fused, members_of
 from streamblr.ledger.rereading import Counted, Reader
+
+# Of all the bytes. Taking a file out of a part below this size is quick enough.
+_LARGE_SHARE = 0.04
 
 
 class Read(NamedTuple):
@@ -30,6 +35,13 @@ class Read(NamedTuple):
     def members(self, mark: str) -> dict[str, Member]:
         members = {mark: Member(self.entry.size, self.rows.latest)}
         return members | {f"{mark}+": Member(0, self.last_line.latest)} if self.last_line else members
+
+
+class Renaming(NamedTuple):
+    """Some entries, and the files that now hold just their rows."""
+
+    numbers: list[int]
+    reads: list[Read]
 
 
 def _parts_of(design: Design, read: Read, mark: str) -> Parts:
@@ -143,26 +155,52 @@ def remove(contents: Contents, reader: Reader, numbers: Collection[int]) -> None
         contents.new_mark()
 
 
-def rename(contents: Contents, design: Design, numbers: Collection[int], reads: Sequence[Read], *, whole: bool) -> None:
-    """Some entries give way to files that hold the same rows, and the store stays as it is.
+def rename(contents: Contents, reader: Reader, renamings: Sequence[Renaming], summarised: Container[str] = ()) -> None:
+    """Entries give way to files that hold the same rows, and the store stays as it is.
 
-    Where the files' summaries are `whole`, they can be parts of their own.
+    The reads of the `summarised` paths still have their summaries, and so can be parts of their own.
     """
+    if not renamings:
+        return
     contents.seal()
-    ledger, bounds, marks = contents.ledger, bounds_of(design), [contents.new_mark() for _ in reads]
-    names = {name for number in numbers for name in ledger.numbered[number].members}
-    places = [i for i, part in enumerate(ledger.parts) if not names.isdisjoint(part.members)]
-    if whole and not bounds.ordered and all(names >= ledger.parts[i].members.keys() for i in places):
-        new = [part for read, mark in zip(reads, marks, strict=True) for part in _parts_of(design, read, mark)]
-        ledger.parts = bounds.applied((*without(ledger.parts, names), *(p.from_step(contents.first_step) for p in new)))
-    else:
-        members = {
-            name: own for read, mark in zip(reads, marks, strict=True) for name, own in read.members(mark).items()
-        }
-        ledger.parts = under_other_names(ledger.parts, design, names, members)
-    ledger.forget(numbers)
-    for read, mark in zip(reads, marks, strict=True):
+    ledger, design, bounds = contents.ledger, reader.design, bounds_of(reader.design)
+    parts, marked, regrouped = ledger.parts, dict[str, Read](), set[str]()
+    for renaming in renamings:
+        reads = {contents.new_mark(): read for read in renaming.reads}
+        names = {name for number in renaming.numbers for name in ledger.numbered[number].members}
+        holders = [part for part in parts if not part.members.keys().isdisjoint(names)]
+        hold_nothing_else = all(part.members.keys() <= names for part in holders)
+        if hold_nothing_else and not bounds.ordered and all(read.entry.path in summarised for read in reads.values()):
+            new = [part for mark, read in reads.items() for part in _parts_of(design, read, mark)]
+            parts = (*without(parts, names), *(part.from_step(contents.first_step) for part in new))
+        else:
+            members = {name: own for mark, read in reads.items() for name, own in read.members(mark).items()}
+            parts = under_other_names(parts, design, names, members)
+            if len(holders) + len(reads) > 2 and not bounds.ordered:
+                regrouped.update(reads)
+        marked |= reads
+    ledger.parts = bounds.applied(parts)
+    ledger.forget(number for renaming in renamings for number in renaming.numbers)
+    for mark, read in marked.items():
         ledger.record(replace(read.entry, mark=mark), read.stamp)
+    if regrouped:
+        ledger.parts = bounds.applied(_split_again(contents, reader, regrouped))
+
+
+def _split_again(contents: Contents, reader: Reader, marks: set[str]) -> Parts:
+    """The parts, with the large ones that hold these marks read again file by file, where the files are all there.
+
+    A compaction fuses the parts of its sources. Where each shares a part with the next, they would all become one.
+    """
+    parts, done = contents.ledger.parts, list[Part]()
+    large = _LARGE_SHARE * sum(part.size for part in parts)
+    for part in parts:
+        pieces: Parts = (part,)
+        if part.steps and part.of_files and part.size > large and len(part.members) > 1 and marks & part.members.keys():
+            with suppress(DataError):
+                pieces = rebuilt(contents.ledger, reader, (replace(part, steps=None),), contents.first_step)[1]
+        done += pieces
+    return tuple(done)
 
 
 def under_other_names(parts: Parts, design: Design, names: set[str], members: dict[str, Member]) -> Parts:

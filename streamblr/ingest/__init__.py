@@ -209,7 +209,7 @@ def fit(
             ledger.unfinished = None
         checkpointer = Checkpointer(model, writer, counts, checkpoint_every, stop, on_progress)
         remembered = {name: given[name] for name in ("allow_missing", "deleted", "skip_bad_rows") if given.get(name)}
-        checkpointer.changed = bool(model.n_rows) and not remembered.items() <= ledger.options.items()
+        checkpointer.has_new_answer = bool(model.n_rows) and not remembered.items() <= ledger.options.items()
         ledger.options |= text | remembered
         if model.settings.allow_future and "time_limit" in ledger.options:
             raise UsageError(

@@ -113,6 +113,7 @@ class Checkpointer:
         self._owed = 0  # bytes that have yet to replace some that were taken out, before the model is worth saving
         self._said: set[str] = set()
         self.changed = False  # since the last save
+        self.has_new_answer = False  # such as `deleted=`, which is worth a save only if the run is not refused
         self.may_save = True
         self.is_watching = False
         self._named: set[str] = set()  # bad rows, since `_naming_from`
@@ -155,7 +156,7 @@ class Checkpointer:
     def caught_up(self) -> None:
         """Every source has been read."""
         self.model.contents.catch_up(self.reader)
-        self._owed = 0
+        self._owed, self.changed, self.has_new_answer = 0, self.changed or self.has_new_answer, False
 
     def _totals(self) -> tuple[int, int]:
         """The rows used and skipped, in the model and so far in the input in progress."""

@@ -6,7 +6,7 @@ import logging
 from dataclasses import replace
 
 from streamblr.contents import files
-from streamblr.contents.files import Read
+from streamblr.contents.files import Read, Renaming
 from streamblr.design.named_summary import Skipped
 from streamblr.design.steps import SteppedSummary
 from streamblr.ingest.checkpointer import Checkpointer
@@ -90,7 +90,7 @@ class Recorder:
             self._add(read)
         elif status is Status.REWRITTEN and self._has_left(number, file):
             self._skip_duplicate(file.path, self._ledger.numbered[number].path, status)
-            files.rename(self._contents, self._design, [number], [read], whole=False)
+            files.rename(self._contents, self._classifier.reader, [Renaming([number], [read])])
             self._checkpointer.changed = True
         else:
             self._follow(file, found, finding)

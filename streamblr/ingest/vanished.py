@@ -1,87 +1,85 @@
-"""What becomes of counted files that have left the sources. It is settled before any row enters the model."""
+"""What becomes of counted files that have left the sources. It is settled before any row enters the model.
+
+Each has been rewritten as other files, which take its place, or else its rows are dropped or kept as `deleted=` says.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import closing
 from dataclasses import replace
 
 from streamblr.contents import files
-from streamblr.contents.files import Read
+from streamblr.contents.files import Read, Renaming
 from streamblr.design.columns import listing
 from streamblr.errors import DataError
+from streamblr.ingest import compactions
 from streamblr.ingest.checkpointer import Checkpointer, counted
 from streamblr.ingest.reading import Readers
 from streamblr.io.files import File
-from streamblr.ledger import likeness
-from streamblr.ledger.entries import Entry
 from streamblr.ledger.fingerprint import Fingerprint
 from streamblr.ledger.matching import Status
-from streamblr.ledger.rewrites import rewrites
 from streamblr.ledger.survey import Survey
 
 # The summaries of files that are read ahead are held up to this size. Beyond it the files are read twice.
 _MOST_HELD_BYTES = 64 << 20
-
-
-def _rewrites(old: Sequence[Entry], new: Sequence[Entry]) -> list[tuple[list[int], list[int]]]:
-    """The places of some old entries, and of the new ones that hold the same rows."""
-    sides = [sorted((e.path, i, e.row_digest) for i, e in enumerate(side) if e.row_digest) for side in (old, new)]
-    groups = rewrites(*([digest for *_, digest in side] for side in sides))
-    return [([sides[0][i][1] for i in a], [sides[1][i][1] for i in b]) for a, b in groups]
+_RENAMINGS_NAMED = 20
 
 
 class Vanished:
-    """`held` has the files that had to be read ahead, by path."""
+    """Entries go by their numbers in the ledger. `held` has the files that had to be read ahead, by path."""
 
     def __init__(self, survey: Survey, checkpointer: Checkpointer, readers: Readers) -> None:
         self._survey, self._checkpointer, self._readers = survey, checkpointer, readers
-        self._contents, self._ledger, self._reader = (
-            checkpointer.model.contents,
-            survey.ledger,
-            survey.classifier.reader,
-        )
+        self._contents = checkpointer.model.contents
+        self._ledger, self._reader = survey.ledger, survey.classifier.reader
         self._answer = self._ledger.options.get("deleted")
+        self._is_ordered = self._reader.design.settings.forgetting.counts_rows
         self.held: dict[str, Read] = {}
-        self._grown: dict[int, None] = {}
 
-    def _is_dropped(self, number: int) -> bool:
-        return number in self._survey.vanished and (self._answer == "drop" or self._ledger.numbered[number].in_table)
+    def settle(self) -> None:
+        survey, entries = self._survey, self._ledger.numbered
+        files.remove(self._contents, self._reader, [number for number in survey.vanished if entries[number].is_blank])
+        if not (gone := [number for number in (*survey.vanished, *survey.beside) if number in entries]):
+            return
+        due = [file for file in survey.due() if survey.status_of(file) not in (Status.COUNTED, Status.OLDER)]
+        if self._is_cheaper_to_drop(gone, due):
+            self._drop(gone)
+            return
+
+        arrivals, grown = self._read_ahead(due)
+        renamings = compactions.among_arrivals(survey, [*gone, *grown], arrivals)
+        renamed = {number for renaming in renamings for number in renaming.numbers}
+        rewritten = {read.entry.path for renaming in renamings for read in renaming.reads}
+        new = {path for path, read in arrivals.items() if read.entry.rows} - rewritten
+        twice = compactions.counted_twice(survey, [number for number in gone if number not in renamed])
+        explained = renamed.union(twice)
+        deleted = [number for number in gone if number not in explained]
+
+        holding = self._ledger.holding_rows(self._reader.design, [n for n in deleted if n in survey.vanished])
+        self._refuse_changes_in_place(holding, new)
+        self._require_an_answer(holding, new)
+        # Renaming comes first, since dropping may have to read the renamed files again.
+        self._rename(renamings)
+        self._drop([*twice, *filter(survey.is_mirrored, deleted)])
+        self._checkpointer.changed |= bool(renamings)
+        self._keep([number for number in deleted if number in entries], has_new=bool(new))
 
     def _paths(self, numbers: Sequence[int]) -> str:
         return listing([self._ledger.numbered[number].path for number in numbers], 3)
 
-    def settle(self) -> None:
-        survey, entries, design = self._survey, self._ledger.numbered, self._reader.design
-        files.remove(self._contents, self._reader, [number for number in survey.vanished if entries[number].is_blank])
-        if not (gone := [number for number in (*survey.vanished, *survey.beside) if number in entries]):
-            return
-        due = [file for file in survey.due() if self._may_bring_rows(file)]
-        # Dropping gives the right rows whatever the new files hold, so they are read ahead only to spare reading more.
-        is_plain = all(map(self._is_dropped, gone)) and not design.settings.forgetting.counts_rows
-        if is_plain and files.bytes_to_reread(self._contents, gone) <= sum(file.size for file in due):
-            self._drop(gone)
-            return
-        arrivals = self._read_ahead(due)
-        renamings = self._renamings(gone, arrivals)
-        renamed = {number for numbers, _ in renamings for number in numbers}
-        matched = {read.entry.path for _, reads in renamings for read in reads}
-        new = [path for path, read in arrivals.items() if path not in matched and read.entry.rows]
-        repeated = self._counted_again([number for number in gone if number not in renamed])
-        rest = [number for number in gone if number not in renamed and number not in repeated]
-        self._require_an_answer(rest, new)
-        self._drop([*repeated, *filter(self._is_dropped, rest)])
-        for numbers, reads in renamings:
-            self._rename(numbers, reads)
-        self._keep([number for number in rest if number in entries], has_new=bool(new))
+    def _is_cheaper_to_drop(self, gone: list[int], due: list[File]) -> bool:
+        """Dropping gives a mirror the right rows whatever the new files hold, but may take others to be read again."""
+        if self._is_ordered or not all(map(self._survey.is_mirrored, gone)):
+            return False
+        return files.bytes_to_reread(self._contents, gone) <= sum(file.size for file in due)
 
-    def _may_bring_rows(self, file: File) -> bool:
-        finding = self._survey.findings.get(file.path)
-        return finding is None or finding.status not in (Status.COUNTED, Status.OLDER)
+    def _read_ahead(self, due: list[File]) -> tuple[dict[str, Read], list[int]]:
+        """The files that may hold the rows of those that are gone, by path, and the entries that have grown.
 
-    def _read_ahead(self, due: list[File]) -> dict[str, Read]:
-        """The files that hold more than the rows of one counted file that is still there. A grown one is read whole."""
-        survey, arrivals, nbytes = self._survey, dict[str, Read](), 0
+        A file may have grown by the rows of another, so it is read whole.
+        """
+        survey, arrivals, grown, nbytes = self._survey, dict[str, Read](), dict[int, None](), 0
         with self._checkpointer.unsaved(), closing(self._readers.read(due)) as results:
             for file, read in results:
                 assert read is not None
@@ -92,69 +90,47 @@ class Vanished:
                     read.rows.steps.clear()
                 is_gone = number in survey.vanished or number in survey.beside
                 if status is Status.GROWN and read.entry.rows > self._ledger.numbered[number].rows:
-                    self._grown[number], arrivals[file.path] = None, read
+                    grown[number], arrivals[file.path] = None, read
                 elif status in (Status.NEW, Status.CHANGED) or (status is Status.REWRITTEN and is_gone):
                     arrivals[file.path] = read
-        return arrivals
+        return arrivals, list(grown)
 
-    def _could_be_chance(self, paths: Sequence[str]) -> bool:
-        listed = [self._survey.classifier.listed[path] for path in paths]
-        return likeness.could_be_chance(self._reader.design, listed, self._reader.open)
+    def _has_changed_in_place(self, number: int, new: Collection[str]) -> bool:
+        """Not so if a run has seen its path empty since, or if it is a link that now points elsewhere."""
+        entry = self._ledger.numbered[number]
+        if entry.path not in new or self._ledger.number_at(entry.path) != number:
+            return False
+        return not entry.target or self._survey.classifier.listed[entry.path].target == entry.target
 
-    def _renamings(self, gone: list[int], arrivals: dict[str, Read]) -> list[tuple[list[int], list[Read]]]:
-        """Entries, and the files that hold their rows. A file may have grown by the rows of others."""
-        numbers, reads, found = [*gone, *self._grown], list(arrivals.values()), []
-        for old, new in _rewrites([self._ledger.numbered[n] for n in numbers], [read.entry for read in reads]):
-            same = [numbers[i] for i in old], [reads[i] for i in new]
-            is_sure = all(map(self._is_dropped, same[0])) or self._is_conversion(*same)
-            if is_sure or not self._could_be_chance([read.entry.path for read in same[1]]):
-                found.append(same)
-        return found
-
-    def _is_conversion(self, numbers: list[int], reads: list[Read]) -> bool:
-        """One file has become one that was there beside it already, and was then found to be its twin."""
-        return len(numbers) == len(reads) == 1 and self._survey.copies.get(reads[0].entry.path) == numbers[0]
-
-    def _counted_again(self, gone: list[int]) -> list[int]:
-        """Those whose compaction or split was counted by a run that came before they were deleted."""
-        entries, listed = self._ledger.numbered, self._survey.classifier.listed
-        first, missing = min(gone, default=None), {*self._survey.vanished, *self._survey.beside}
-        if first is None:
-            return []
-        later = [e for number, e in entries.items() if number > first and number not in missing and e.path in listed]
-        return [
-            gone[i]
-            for old, new in _rewrites([entries[number] for number in gone], later)
-            if len(old) + len(new) > 2 and not self._could_be_chance([later[i].path for i in new])
-            for i in old
-        ]
-
-    def _require_an_answer(self, gone: list[int], new: list[str]) -> None:
-        entries, listed, design = self._ledger.numbered, self._survey.classifier.listed, self._reader.design
-        holding = self._ledger.holding_rows(design, [n for n in gone if n in self._survey.vanished])
-        for number in holding:
-            entry = entries[number]
-            is_repointed = entry.target and entry.path in listed and listed[entry.path].target != entry.target
-            if entry.path not in new or is_repointed or entry.kept:
-                continue
+    def _refuse_changes_in_place(self, gone: list[int], new: Collection[str]) -> None:
+        for number in (number for number in gone if self._has_changed_in_place(number, new)):
+            entry = self._ledger.numbered[number]
             changed = f"{entry.path} has changed since its {counted(entry.rows, 'row')} were counted"
-            if not self._is_dropped(number):
+            if self._is_ordered:
+                raise DataError(
+                    f"{changed}, and under a `half_life=` in rows the new ones cannot take their place in the order. "
+                    f"Fit again with `restart=True`, or take it out with `remove()` to count it as the latest. If it "
+                    f"holds only new rows, rename it."
+                )
+            if not self._survey.is_mirrored(number):
                 raise DataError(
                     f"{changed}. To replace them, take it out with `remove()` and run again, or pass `deleted='drop'` "
                     f"for a model that always mirrors its sources. If it holds only new rows, rename it."
                 )
-            if design.settings.forgetting.counts_rows:
-                raise DataError(
-                    f"{changed}, and under a `half_life=` in rows the new ones cannot take their place in the order. "
-                    f"Fit again with `restart=True`, or take it out with `remove()` to count it as the latest."
-                )
-        if new and self._answer is None and (unsettled := [n for n in holding if not self._is_dropped(n)]):
-            raise DataError(
-                f"Counted files are gone ({self._paths(unsettled)}), and other rows have come ({listing(new, 3)}), so "
-                f"nothing was changed. Should the rows of deleted files stay, as in an inbox? Then pass "
-                f"`deleted='keep'`. If the model should mirror its sources, pass `deleted='drop'`. The checkpoint "
-                f"remembers the answer."
-            )
+
+    def _require_an_answer(self, gone: list[int], new: Collection[str]) -> None:
+        unsettled = [number for number in gone if not self._survey.is_mirrored(number)]
+        if self._answer is not None or not (new and unsettled):
+            return
+        doubt = ""
+        if any(self._ledger.numbered[number].row_digest is None for number in unsettled):
+            doubt = " An earlier release counted the files, so a compaction of them looks new. After one, choose drop."
+        raise DataError(
+            f"Counted files are gone ({self._paths(unsettled)}), and other rows have come "
+            f"({listing(sorted(new), 3)}), so nothing was changed. Should the rows of deleted files stay, as in an "
+            f"inbox? Then pass `deleted='keep'`. If the model should mirror its sources, pass `deleted='drop'`. The "
+            f"checkpoint remembers the answer.{doubt}"
+        )
 
     def _drop(self, numbers: list[int]) -> None:
         if not numbers:
@@ -165,27 +141,29 @@ class Vanished:
         self._checkpointer.counts.dropped_files += len(entries)
         self._checkpointer.counts.dropped_rows += sum(entry.rows for entry in entries)
 
-    def _rename(self, numbers: list[int], reads: list[Read]) -> None:
-        paths = [read.entry.path for read in reads]
-        self._checkpointer.say_once(f"The rows of {self._paths(numbers)} are now in {listing(paths, 3)}.")
-        whole = all(path in self.held for path in paths)
-        for path in paths:
-            self.held.pop(path, None)
-        files.rename(self._contents, self._reader.design, numbers, reads, whole=whole)
-        self._checkpointer.counts.duplicates += len(reads)
-        self._checkpointer.changed = True
+    def _rename(self, renamings: list[Renaming]) -> None:
+        for numbers, reads in renamings[:_RENAMINGS_NAMED]:
+            now = listing([read.entry.path for read in reads], 3)
+            self._checkpointer.say_once(f"The rows of {self._paths(numbers)} are now in {now}.")
+        files.rename(self._contents, self._reader, renamings, summarised=self.held)
+        for read in (read for renaming in renamings for read in renaming.reads):
+            self.held.pop(read.entry.path, None)
+            self._checkpointer.counts.duplicates += 1
 
     def _keep(self, gone: list[int], *, has_new: bool) -> None:
-        """Until new rows come, the files may still turn up, or their rows in others."""
-        entries = self._ledger.numbered
+        """An entry is `kept` only once new rows come. Until then its file may turn up, or its rows in others."""
+        ledger, entries = self._ledger, self._ledger.numbered
         within = [number for number in gone if number in self._survey.vanished and not entries[number].kept]
-        if holding := self._ledger.holding_rows(self._reader.design, within):
+        if holding := ledger.holding_rows(self._reader.design, within):
             rows = sum(entries[number].rows for number in holding)
             self._checkpointer.say_once(
                 f"Counted files are gone ({self._paths(holding)}), and their {counted(rows, 'row')} stay in the model."
                 + ("" if self._answer else " To take them out, pass `deleted='drop'`.")
             )
-        for number in gone if has_new else ():
-            self._ledger.release(entries[number].path, number)
-            self._ledger.put(replace(entries[number], kept=True), number)
-            self._checkpointer.changed = True
+        for number in gone:
+            entry = entries[number]
+            is_empty = entry.path not in self._survey.classifier.listed and ledger.number_at(entry.path) == number
+            if has_new or (is_empty and self._answer == "keep"):  # an inbox may use a name again
+                ledger.release(entry.path, number)
+                ledger.put(replace(entry, kept=has_new), number)
+                self._checkpointer.changed = True

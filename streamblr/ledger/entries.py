@@ -24,6 +24,11 @@ from streamblr.ledger.parts import Part, Parts, members_of
 _MOST_ALIKE = 8
 
 
+def row_count_key(rows: int) -> str:
+    """What an entry is found by while it has no digest of its rows."""
+    return f"{rows} rows"
+
+
 @dataclass(frozen=True)
 class Entry:
     """One file's content, counted once however many paths have held it."""
@@ -65,6 +70,15 @@ class Entry:
     def digests(self) -> tuple[str, ...]:
         """Of its bytes and its text as they are."""
         return (self.digest, self.text[0]) if self.text and self.text[0] else (self.digest,)
+
+    @property
+    def text_size(self) -> int:
+        return self.text[1] if self.text else self.size
+
+    @property
+    def lacks_text_digest(self) -> bool:
+        """As a packed file from format 1 does."""
+        return self.text is not None and not self.text[0]
 
     @property
     def is_blank(self) -> bool:
@@ -173,8 +187,8 @@ class Ledger:
             for digest in *entry.digests, *entry.earlier:
                 if number not in self._found_by[digest][-_MOST_ALIKE:]:
                     self._found_by[digest].append(number)
-            rows = entry.row_digest[:2] if entry.row_digest and entry.rows else None
-            for key in filter(None, (entry.size, rows, entry.opening, *entry.probes)):
+            rows = entry.row_digest[:2] if entry.row_digest else row_count_key(entry.rows)
+            for key in filter(None, (entry.size, entry.rows and rows, entry.opening, *entry.probes)):
                 if len(alike := self._found_by[key]) < _MOST_ALIKE and number not in alike:
                     alike.append(number)
         return number

@@ -25,6 +25,7 @@ from streamblr.design.terms import Design
 from streamblr.errors import DataError
 from streamblr.io.files import File
 from streamblr.io.table import Table, TypedTable
+from streamblr.io.tail import Tail
 from streamblr.linalg.arrays import Array, Indices
 
 OpenFile = Callable[[File], Table]
@@ -223,7 +224,7 @@ def _used_rows(
             slots[name] = slice(height, height := height + (column.width or 1))
     missing = MissingValues(table.missing_values)
     for unit in table.units(wanted, max(1, _CHUNK_CELLS // (height + len(wanted)))):
-        for chunk in unit.chunks():
+        for chunk in () if unit.tail is Tail.CUT else unit.chunks():
             used = _used_places(design, chunk)
             if not len(used):
                 continue

@@ -72,7 +72,8 @@ class Reader:
         entry, table = counted.entry, self.open(counted.file)
         if entry.end:
             table.stop = entry.length if counted.is_last_line else entry.end[0]
-        return self.units(table, entry.end if counted.is_last_line else ())
+        units = self.units(table, entry.end if counted.is_last_line else ())
+        return (unit for unit in units if unit.tail is not Tail.CUT)
 
     def reread(self, members: Sequence[Counted]) -> Iterator[SteppedSummary]:
         """The rows of each, in turn."""

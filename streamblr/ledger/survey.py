@@ -129,7 +129,7 @@ class Survey:
         reader = self.classifier.reader
         for path, number in self._former.items():
             entry, file = self.ledger.numbered[number], self._listed[path]
-            is_other = self.has_status(file, Status.NEW) or self.has_status(file, Status.CHANGED)
+            is_other = self.status_of(file) in (Status.NEW, Status.CHANGED)
             if entry.path == path or file.target or not is_other:
                 continue
             with suppress(Unreadable):
@@ -142,9 +142,18 @@ class Survey:
                             f"{entry.path}. Counting both would count those twice, so keep only one among the sources."
                         )
 
+    def status_of(self, file: File) -> Status | None:
+        """By its bytes, if those had to be looked at."""
+        return self.findings[file.path].status if file.path in self.findings else None
+
     def has_status(self, file: File, status: Status) -> bool:
-        return file.path in self.findings and self.findings[file.path].status is status
+        return self.status_of(file) is status
+
+    def is_mirrored(self, number: int) -> bool:
+        """Whether an entry has vanished from sources that the model mirrors, so that its rows are to leave."""
+        is_mirror = self.ledger.options.get("deleted") == "drop"
+        return number in self.vanished and (is_mirror or self.ledger.numbered[number].in_table)
 
     def is_known_by_bytes(self, file: File) -> bool:
         """Whether it needs no reading from its start."""
-        return any(self.has_status(file, status) for status in (Status.COUNTED, Status.OLDER, Status.GROWN))
+        return self.status_of(file) in (Status.COUNTED, Status.OLDER, Status.GROWN)

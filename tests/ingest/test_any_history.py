@@ -20,7 +20,9 @@ from streamblr.checks.verify import verify
 from streamblr.ledger import parts
 
 picks = st.integers(0, 100)
-formats = st.sampled_from(["csv", "csv.gz", "parquet"])
+formats = st.sampled_from(["csv", "csv.gz", "jsonl", "parquet"])
+PLAIN, TEXT = (".csv", ".jsonl"), (".csv", ".jsonl", ".gz")
+WINDOW_DAYS = 30
 
 
 class Folder(RuleBasedStateMachine):
@@ -38,9 +40,11 @@ class Folder(RuleBasedStateMachine):
         self.patch.undo()
         shutil.rmtree(self.root)
 
-    @initialize(intent=st.sampled_from(["drop", "keep"]), most_parts=st.sampled_from([2, 512]))
-    def begin(self, intent, most_parts):
-        self.intent = intent
+    @initialize(intent=st.sampled_from(["drop", "keep"]), most_parts=st.sampled_from([2, 512]), windowed=st.booleans())
+    def begin(self, intent, most_parts, windowed):
+        self.intent, self.options = intent, {"threads": 1}
+        if windowed:
+            self.answer, self.options = intent, {"threads": 1, "window": f"{WINDOW_DAYS}d", "time": "t"}
         self.patch.setattr(parts, "_MOST_OF_FILES", most_parts if intent == "drop" else 512)
         for suffix in "csv", "parquet":
             self.add(suffix)
@@ -64,17 +68,34 @@ class Folder(RuleBasedStateMachine):
 
     @staticmethod
     def _batch(seed):
-        return lake.day(seed, 3 + seed % 9)
+        frame = lake.day(seed, 5 + seed % 9)
+        days = pd.Timestamp("2024-01-01") + pd.to_timedelta(seed * 3 - frame.index % 4 * 5, "D")
+        return frame.assign(t=days.strftime("%Y-%m-%d"))[["t", "x", "g", "y"]]
+
+    def _rows(self, seeds):
+        rows = pd.concat(map(self._batch, seeds))
+        days = pd.to_datetime(rows.t)
+        return rows[(days.max() - days).dt.days < WINDOW_DAYS] if "window" in self.options else rows
+
+    def _fit(self, **options):
+        return lake.fit(self.folder, **self.options | {"deleted": self.answer} | options)
 
     @rule(suffix=formats)
     def add(self, suffix):
         self._write(f"{(seed := next(self.seeds)) * 37 % 101}-{seed}.{suffix}", [seed])
 
-    @rule(pick=picks)
-    def append(self, pick):
-        if name := self._pick(pick, (".csv", ".gz")):
+    @rule(pick=picks, cut=st.none() | st.integers(1, 60))
+    def append(self, pick, cut):
+        """With a `cut`, a run comes while so many bytes are still unwritten."""
+        if name := self._pick(pick, PLAIN if cut else TEXT):
             self.files[name].append(seed := next(self.seeds))
-            lake.append(self.folder / name, self._batch(seed))
+            data = lake.encoded(name, self._batch(seed), header=False)
+            with (self.folder / name).open("ab", buffering=0) as file:
+                if cut:
+                    file.write(data[:-cut])
+                    self.answer, data = self.intent, data[-cut:]
+                    self._fit()
+                file.write(data)
 
     @precondition(lambda self: self.intent == "drop")
     @rule(pick=picks, in_place=st.booleans())
@@ -93,7 +114,7 @@ class Folder(RuleBasedStateMachine):
 
     @rule(pick=picks)
     def compress(self, pick):
-        if name := self._pick(pick, (".csv", ".gz")):
+        if name := self._pick(pick, TEXT):
             data = (self.folder / name).read_bytes()
             other = name.removesuffix(".gz") if name.endswith(".gz") else f"{name}.gz"
             if other not in self.files:
@@ -112,9 +133,13 @@ class Folder(RuleBasedStateMachine):
     @precondition(lambda self: len(self.files) > 2)
     @rule(pick=picks)
     def delete(self, pick):
-        if self._is_settled(name := self._pick(pick)) and (self.intent == "drop" or not name.startswith("log.0")):
+        if self._is_settled(name := self._pick(pick)):
+            is_log = self.intent == "keep" and name.startswith("log")
+            if is_log:  # else its old path would seem to have changed in place
+                self.answer = "keep"
+                self.rerun()
             self.kept |= set(self._delete(name))
-            if self.intent == "keep" and name.startswith("log"):
+            if is_log:
                 self.rerun()
 
     @rule(ticks=st.integers(0, 3))
@@ -127,7 +152,7 @@ class Folder(RuleBasedStateMachine):
 
         if not (child := os.fork()):
             try:
-                lake.fit(self.folder, deleted=self.answer, checkpoint_every=0, on_progress=die, threads=1)
+                self._fit(checkpoint_every=0, on_progress=die)
             finally:
                 os._exit(0)
         os.waitpid(child, 0)
@@ -136,18 +161,18 @@ class Folder(RuleBasedStateMachine):
     def rerun(self):
         before = self.checkpoint.exists() and self.checkpoint.read_bytes()
         try:
-            model = lake.fit(self.folder, threads=1)
+            model = self._fit()
         except streamblr.DataError as refusal:
             assert (self.answer, self.checkpoint.read_bytes()) == (None, before), refusal
             assert "`deleted='drop'`" in str(refusal)
-            model, self.answer = lake.fit(self.folder, deleted=self.intent), self.intent
+            model, self.answer = self._fit(deleted=self.intent), self.intent
         present = {seed for seeds in self.files.values() for seed in seeds}
-        if self.intent == "drop" and self.answer is None and model.n_rows != sum(map(len, map(self._batch, present))):
+        if self.intent == "drop" and self.answer is None and model.n_rows != len(self._rows(present)):
             assert present <= self.counted or self.kept  # nothing new has come, so the rows of deleted files stay
-            model, self.answer = lake.fit(self.folder, deleted="drop"), "drop"
+            model, self.answer = self._fit(deleted="drop"), "drop"
         self.counted = present | (self.kept if self.intent == "keep" else set())
         for fitted in model, streamblr.load(self.checkpoint):
-            lake.assert_holds(fitted, pd.concat(map(self._batch, self.counted)), rtol=1e-6)
+            lake.assert_holds(fitted, self._rows(self.counted), rtol=1e-6)
         assert self.counted != present or verify(model, self.folder).ok
 
 

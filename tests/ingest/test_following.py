@@ -4,6 +4,7 @@ import gzip
 import os
 import shutil
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from support import assert_identical, run
 import streamblr
 from streamblr import DataError
 from streamblr.checks.verify import verify
+from streamblr.ledger import parts
 
 COARSE = pd.DataFrame({"x": [0, 1, 1], "g": "a", "y": [1, 0, 1]})
 
@@ -84,6 +86,97 @@ def test_a_compaction_that_was_counted_beside_its_sources_heals_once_they_go(fol
     for number in range(4):
         (folder / f"{number}.parquet").unlink()
     assert_holds(fit(folder), *days)
+
+
+def test_an_inbox_heals_even_if_the_sources_of_a_compaction_go_one_by_one(folder):
+    for number in 1, 2:
+        save(folder / f"{number}.parquet", day(number))
+    save(folder / "0-all.parquet", day(1), day(2))
+    fit(folder, deleted="keep")
+    for number in 1, 2:
+        (folder / f"{number}.parquet").unlink()
+        save(folder / f"new{number}.parquet", day(10 + number))
+        model = fit(folder)
+    assert_holds(model, *map(day, (1, 2, 11, 12)))
+
+
+def test_compactions_that_straddle_parts_leave_the_parts_small(folder, monkeypatch):
+    monkeypatch.setattr(parts, "_MOST_OF_FILES", 6)
+    paths = [save(folder / f"{number:02}.parquet", day(number)) for number in range(24)]
+    fit(folder)
+    for start in range(0, 24, 3):
+        save(folder / f"from{start:02}.parquet", *map(day, range(start, start + 3)))
+    for path in paths:
+        path.unlink()
+    model = fit(folder)
+    assert max(len(part.members) for part in model.ledger.parts) == 2
+    model.remove(folder / "from00.parquet")
+    assert_holds(model, *map(day, range(3, 24)))
+
+
+def test_a_mirror_drops_one_file_of_a_part_whose_others_were_rewritten(folder, monkeypatch):
+    monkeypatch.setattr(parts, "_MOST_OF_FILES", 1)
+    paths = [save(folder / f"{number}.csv", day(number, 400)) for number in range(3)]
+    fit(folder)
+    paths[0].unlink()
+    paths[1].unlink()
+    save(folder / "1.parquet", day(1, 400))
+    assert_holds(fit(folder, deleted="drop"), day(1, 400), day(2, 400))
+
+
+def test_a_rotated_log_may_be_caught_in_the_middle_of_a_line(folder):
+    log = save(folder / "a.csv", day(0))
+    fit(folder)
+    log.rename(folder / "a.csv.1")
+    log.write_bytes(save(log, day(1)).read_bytes() + b"0.5,a")
+    assert not verify(streamblr.load(folder.parent / "m.blr"), folder).ok
+    assert_holds(fit(folder), day(0), day(1))
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "b.csv"])
+def test_entries_of_format_1_are_known_in_other_forms(folder, name):
+    save(folder / "a.csv", day(0))
+    packed = save(folder / "b.csv.gz", day(1))
+    model = fit(folder)
+    for number, entry in model.ledger.numbered.items():
+        model.ledger.put(replace(entry, row_digest=None, opening="", text=entry.text and ("", entry.length)), number)
+    model.save(folder.parent / "m.blr")
+    if name == "a.parquet":
+        save(folder / name, day(0))
+        append(packed, day(2))
+    else:
+        packed.unlink()
+        save(folder / name, day(1), day(2))
+    assert_holds(fit(folder), day(0), day(1), day(2))
+
+
+def test_a_drop_that_is_refused_is_not_remembered(folder, monkeypatch):
+    monkeypatch.setattr(parts, "_MOST_OF_FILES", 1)
+    for name in "a/0.csv", "a/1.csv", "b/2.csv":
+        save(folder / name, day(int(name[2])))
+    fit(folder)
+    before = saved(folder)
+    for name in "a/0.csv", "b/2.csv":
+        (folder / name).unlink()
+    with pytest.raises(DataError, match=r"2\.csv.* gone"):
+        streamblr.fit(folder / "a", checkpoint=folder.parent / "m.blr", deleted="drop")
+    assert saved(folder) == before
+
+
+def test_an_inbox_takes_a_name_again_once_a_run_has_seen_it_free(folder, days):
+    (folder / "1.parquet").unlink()
+    fit(folder, deleted="keep")
+    save(folder / "1.parquet", day(5))
+    assert_holds(fit(folder), *days, day(5))
+
+
+@pytest.mark.parametrize(("second", "count_duplicates"), [([COARSE, COARSE[::-1]], False), ([COARSE], True)])
+def test_an_inbox_counts_a_coarse_batch_that_starts_as_a_deleted_one_did(folder, second, count_duplicates):
+    first = save(folder / "monday.csv", COARSE)
+    fit(folder, deleted="keep")
+    first.unlink()
+    save(folder / "tuesday.csv", *second)
+    assert_holds(fit(folder, count_duplicates=count_duplicates), COARSE, *second)
 
 
 def test_a_log_that_swallows_another_counts_neither_again(folder):
