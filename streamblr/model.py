@@ -519,17 +519,24 @@ class Model(Results):
         return self.lacks(saved) if history.are_copies(self.ledger.history, saved.history) else None
 
     def to_checkpoint(self) -> checkpoint.Checkpoint:
+        """While events are coming, the work is done on a copy, so that they wait only for that."""
         with self._lock:
-            snapshot, store, ledger = self._current().snapshot(), self._store, self.contents.sealed()
-            state = {
-                "settings": self.settings.to_state(),
-                "columns": columns_to_state(self.columns),
-                "groups": store.to_state() if isinstance(store, GroupStore) else None,
-                "keyed": store.to_state() if isinstance(store, KeyedStore) else None,
-                "ledger": ledger.to_state(),
-                "arrays": self._of_arrays,
-                "metadata": stored_metadata.as_text(self.metadata),
-            }
+            if not self.contents.has_open_run:
+                return self._checkpoint()
+            now = self.__copy__()
+        return now._checkpoint()
+
+    def _checkpoint(self) -> checkpoint.Checkpoint:
+        snapshot, store, ledger = self._current().snapshot(), self._store, self.contents.sealed()
+        state = {
+            "settings": self.settings.to_state(),
+            "columns": columns_to_state(self.columns),
+            "groups": store.to_state() if isinstance(store, GroupStore) else None,
+            "keyed": store.to_state() if isinstance(store, KeyedStore) else None,
+            "ledger": ledger.to_state(),
+            "arrays": self._of_arrays,
+            "metadata": stored_metadata.as_text(self.metadata),
+        }
         return checkpoint.Checkpoint(state, snapshot.table(with_cov=True), ledger.journal)
 
     @classmethod
@@ -566,10 +573,15 @@ class Model(Results):
         model.__setstate__((settings, store, ledger or Ledger(), of_arrays, {}))
         return model
 
-    def __getstate__(self) -> _State:
+    def __copy__(self) -> Model:
+        other = self._of(self.settings, None, of_arrays=self._of_arrays)
         with self._lock:
-            store, ledger = self._store and self._store.copy(), self.contents.sealed().copy()
-            return self.settings, store, ledger, self._of_arrays, copy.deepcopy(copy.copy(self.metadata))
+            other.contents, other.metadata = self.contents.copy(), copy.deepcopy(copy.copy(self.metadata))
+        return other
+
+    def __getstate__(self) -> _State:
+        (now := self.__copy__()).contents.seal()
+        return now.settings, now._store, now.ledger, self._of_arrays, now.metadata
 
     def __setstate__(self, state: _State) -> None:
         self._lock, self.contents, self._of_arrays = fork_safe_lock(), Contents(*state[:3]), state[3]

@@ -5,19 +5,22 @@ It is the library's one stateful engine. `Model`, `fit`, the server and the adap
 
 from __future__ import annotations
 
+import copy
 import math
 import os
+import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial, reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from streamblr.errors import DataError, UsageError, names_unknown_arguments
+from streamblr.errors import DataError, UndeterminedError, UsageError, names_unknown_arguments
 from streamblr.inference import matrices
 from streamblr.inference.abridged import Abridged
-from streamblr.inference.cells import DONE, FULL, REFUSED, UNPREPARED, WOKEN
+from streamblr.inference.cells import DONE, EXPIRED, ON_REQUEST, REFUSED, UNDER_WAY, UNPREPARED, WOKEN
 from streamblr.inference.layout import NUMERIC, Layout
 from streamblr.inference.mixed.kernels import load_kernels
 from streamblr.inference.penalty import Penalty, Unseen
@@ -25,7 +28,9 @@ from streamblr.inference.population.population import Population
 from streamblr.inference.posterior import Posterior
 from streamblr.inference.prediction import Prediction
 from streamblr.inference.priors import Prior, Stated
+from streamblr.inference.renewal import Renewal, Row
 from streamblr.inference.results import Results, Seed, by_target, generator
+from streamblr.inference.schedule import MATURE, rows_of_renewal
 from streamblr.inference.solver import Solver
 from streamblr.ledger.arrays import ArrayLedger
 from streamblr.ledger.history import process
@@ -53,6 +58,7 @@ _MOST_SPARE_GROUPS = 1_024
 _FIRST = slice(0, 1)
 _EVERY = -1
 _new = tuple.__new__
+State = tuple[SummaryStore, Solver, int, ArrayLedger | None, "Renewal[SequentialPosterior] | None"]
 
 
 class SequentialPosterior(Results):
@@ -71,6 +77,7 @@ class SequentialPosterior(Results):
     ledger: ArrayLedger | None  # the engine within a Model leaves that to it
     _rows_left: float
     _newcomer: SequentialPosterior | None
+    _renewal: Renewal[SequentialPosterior] | None
     _read_together: Indices
 
     @names_unknown_arguments
@@ -96,7 +103,7 @@ class SequentialPosterior(Results):
         if n_features:  # otherwise its features are still to come
             prior.require_fitting(layout)
         store = SummaryStore.of(forgetting, Summary.empty(n_features + n_targets, 1, forgetting.views))
-        self.__setstate__((store, Solver.of(Penalty.of(prior, layout), 1), 1, ArrayLedger(forgetting)))
+        self.__setstate__((store, Solver.of(Penalty.of(prior, layout), 1), 1, ArrayLedger(forgetting), None))
 
     # Learning
 
@@ -165,9 +172,7 @@ class SequentialPosterior(Results):
                 left = min(left, relearning.give_time(rows))
             self._rows_left = left
 
-    def _update_with_care(
-        self, x: Any, y: Any, weight: Any, time: Any, group: int
-    ) -> tuple[Array, float, float, float]:
+    def _update_with_care(self, x: Any, y: Any, weight: Any, time: Any, group: int) -> Row:
         """Convert the row or name its fault, and do whatever the kernel asks for before it will take the row.
 
         Returns the row as the kernel took it.
@@ -177,25 +182,64 @@ class SequentialPosterior(Results):
         weight = matrices.number(weight, "weight")
         time = _NO_TIME if time is None else matrices.number(time, "time")
         x = np.append(x, y[:-1]) if len(y) > 1 else x
-        learn = partial(row_learning.learn_row, *self._buffers, self._group(group), x, y[-1], weight, time)
-        while status := learn():
+        self._learn(row := (x, y[-1], weight, time), self._group(group))
+        return row
+
+    def _learn(self, row: Row, group: int, *, may_renew: bool = True) -> None:
+        while status := row_learning.learn_row(*self._buffers, group, *row):
             if status == REFUSED:
-                raise DataError(f"The weight must be 0 or more, not {weight:g}.")
+                raise DataError(f"The weight must be 0 or more, not {row[2]:g}.")
             if status == UNPREPARED:
                 self._solver.prepare(self._store, group)
-            elif status == FULL:
-                self._settle_rows(group)
             elif status == WOKEN:
-                undo = self.undoing([group])
-                try:
-                    if (woken := self._solver.wake(self._store, group, x)) is not self._solver:
-                        finish(self._adopt, self._store, woken)
-                    learn()
-                    break
-                except BaseException:
-                    undo()
-                    raise
-        return x, y[-1], weight, time
+                return self._wake(row, group)
+            elif may_renew and (status == EXPIRED or self._solver.settles_in_background):
+                return self._learn_while_renewing(row, group)
+            elif status == EXPIRED:
+                self._solver.give_leave(1, ON_REQUEST)
+            else:
+                self._settle_rows(group)
+        return None
+
+    def _wake(self, row: Row, group: int) -> None:
+        """Learn the first row with a level, or that differs in a column that was constant."""
+        rows = self._store.rows(one := slice(group, group + 1))[0]
+        undo = self.undoing([group]) if self.pools else partial(finish, self._solver.undoing_wake(group))
+        try:
+            if (woken := self._solver.wake(self._store, group, row[0])) is not self._solver:
+                finish(self._adopt, self._store, woken)
+            row_learning.learn_row(*self._buffers, group, *row)
+        except BaseException:
+            if self.pools or self._store.rows(one)[0] == rows:
+                undo()
+            raise
+
+    def follow(self, row: Row) -> None:
+        """As a successor, learn a row that came after its renewal began."""
+        self._learn(row, 0, may_renew=False)
+
+    def _learn_while_renewing(self, row: Row, group: int) -> None:
+        solver, renewal, rows = self._solver, self._renewal, self.n_rows
+        if renewal is not None:
+            del renewal.rows[rows - renewal.start :]  # one that an interrupt kept out
+        if renewal is None or solver.renewal != UNDER_WAY or renewal.start + len(renewal.rows) != rows:
+            if len(self._store) > 1 or solver.count < MATURE:
+                solver.release(slice(group, group + 1))
+                return self._learn(row, group, may_renew=False)
+            build = partial(_successor, self._store.frozen_recent(), solver.without_rows())
+            end = rows + rows_of_renewal(solver.count, self.layout.features)
+            self._renewal = renewal = Renewal(build, self._store, rows, end)
+        if rows >= renewal.end:
+            successor = renewal.caught_up()
+            finish(self._adopt, successor._store, successor._solver)
+            return self._learn(row, group)
+        renewal.keep_pace()
+        renewal.rows.append((row[0].copy(), *row[1:]))
+        solver.give_leave(1, UNDER_WAY)
+        with renewal.timing():
+            self._learn(row, group, may_renew=False)
+        self._renewal = renewal if solver.renewal == UNDER_WAY else None
+        return None
 
     def _settle_rows(self, group: int) -> None:
         one, store = slice(group, group + 1), self._store
@@ -244,6 +288,7 @@ class SequentialPosterior(Results):
     def _committing(self, take_block: Callable[[], None], groups: Which) -> Callable[[], None]:
         def commit() -> None:
             self._read.clear()
+            self._renewal = None
             take_block()
             if self.pools:
                 self._adopt(self._store, self._solver.without_population())
@@ -397,7 +442,7 @@ class SequentialPosterior(Results):
 
     def _solves(self, groups: Indices) -> list[Callable[[], Posterior]]:
         """For each slice of the groups, a function that gives its posteriors as they are now."""
-        store, solver, *_ = self.__getstate__()
+        store, solver, *_ = self._copied()
         return [
             partial(solver.posteriors, store, groups[some]) for some in slices_of_stack(len(groups), len(store.ties))
         ]
@@ -491,9 +536,18 @@ class SequentialPosterior(Results):
             solver = solver.extended(Penalty.of(self.prior, layout), features, store)
             return self._of(store.extended(positions, ties), solver, self.n_groups)
 
+    def rearranged(self, layout: Layout, kept: Indices, positions: Indices, ties: Indices) -> SequentialPosterior:
+        """A copy of one group with only the `kept` stored columns, at `positions`, under any tuning that it holds."""
+        with self._lock:
+            summary = self.summary(_FIRST).selected(kept).extended(positions, len(ties))
+            other, sources = self.over(layout, self.prior, self.forgetting, summary, ties), np.empty(len(ties), np.intp)
+            sources[ties[positions]] = self._store.ties[kept]
+            other._solver.take_tuning(self._solver, sources[: layout.features])
+        return other
+
     def under(self, prior: Prior, layout: Layout) -> SequentialPosterior:
         """A copy under another prior."""
-        store, solver, groups, _ = self.__getstate__()
+        store, solver, groups, *_ = self._copied()
         return self._of(store, solver.under(Penalty.of(prior, layout)), groups)
 
     def add_groups(self, count: int) -> range:
@@ -530,7 +584,7 @@ class SequentialPosterior(Results):
 
     def _put(self, groups: Indices, store: SummaryStore, solver: Solver) -> None:
         self._read.clear()
-        self._rows_left = 0.0 if self.pools else math.inf
+        self._rows_left, self._renewal = 0.0 if self.pools else math.inf, None
         self._store[groups], self._solver[groups] = store, solver
 
     # Copying and storing
@@ -546,8 +600,21 @@ class SequentialPosterior(Results):
     def to_state(self) -> dict[str, Any]:
         """What has been learned, as plain values and arrays that later updates leave alone."""
         with self._lock:
-            store = self._store
-            return {"groups": self.n_groups, "store": store.to_state(), "solver": self._solver.to_state(store)}
+            state = {
+                "groups": self.n_groups,
+                "store": self._store.to_state(),
+                "solver": self._solver.to_state(self._store),
+            }
+            if self._renewal_for(self._store) and (renewal := self._renewal):
+                state["renewal"] = {"successor": renewal.caught_up().to_state(), "end": renewal.end}
+            return state
+
+    def _renewal_for(self, store: SummaryStore) -> Renewal[SequentialPosterior] | None:
+        """Any that is under way, for a copy with this store."""
+        if (renewal := self._renewal) is None or self._solver.renewal != UNDER_WAY:
+            return None
+        del renewal.rows[self.n_rows - renewal.start :]
+        return Renewal(renewal.build, store, renewal.start, renewal.end, renewal.rows)
 
     @classmethod
     def from_state(
@@ -556,7 +623,12 @@ class SequentialPosterior(Results):
         store = SummaryStore.from_state(state["store"], forgetting, ties)
         if not 0 <= state["groups"] <= len(store):
             raise ValueError("there are more groups than summaries")
-        return cls._of(store, Solver.from_state(state["solver"], Penalty.of(prior, layout), store), state["groups"])
+        solver = Solver.from_state(state["solver"], Penalty.of(prior, layout), store)
+        posterior = cls._of(store, solver, state["groups"])
+        if stored := state.get("renewal"):
+            successor = cls.from_state(stored["successor"], layout, prior, forgetting, ties)
+            posterior._renewal = Renewal(partial(_ready, successor), store, successor.n_rows, stored["end"])
+        return posterior
 
     def save(self, path: str | os.PathLike[str], *, force: bool = False) -> None:
         """Write a checkpoint atomically. `streamblr.load` reads it.
@@ -566,30 +638,39 @@ class SequentialPosterior(Results):
         from streamblr import checkpoint
 
         def contents() -> checkpoint.Checkpoint:
-            with self._lock:
-                return checkpoint.of_arrays(
-                    self.posterior(), self.forgetting, self.to_state(), self._ledger_now().to_state()
-                )
+            now = copy.copy(self)  # so that updates wait only for that
+            return checkpoint.of_arrays(now.posterior(), now.forgetting, now.to_state(), now._ledger_now().to_state())
 
         checkpoint.save(path, contents, None if force else lambda saved: self._ledger_now().lacks(saved.history))
 
     @classmethod
     def _of(cls, store: SummaryStore, solver: Solver, groups: int) -> SequentialPosterior:
         posterior = cls.__new__(cls)
-        posterior.__setstate__((store, solver, groups, None))
+        posterior.__setstate__((store, solver, groups, None, None))
         return posterior
 
-    def __getstate__(self) -> tuple[SummaryStore, Solver, int, ArrayLedger | None]:
+    def __copy__(self) -> SequentialPosterior:
+        other = object.__new__(type(self))
+        other.__setstate__(self._copied())
+        return other
+
+    def __getstate__(self) -> State:
+        store, solver, groups, ledger, renewal = self._copied()
+        return store, solver, groups, ledger and ledger.copy(int(store.rows(slice(None)).sum())), renewal
+
+    def _copied(self) -> State:
         with self._lock:
             every = np.arange(len(self._store))
-            return self._store[every], self._solver[every], self.n_groups, self.ledger and self._ledger_now()
+            store, ledger = self._store[every], self.ledger and self.ledger.frozen()
+            return store, self._solver[every], self.n_groups, ledger, self._renewal_for(store)
 
-    def __setstate__(self, state: tuple[SummaryStore, Solver, int, ArrayLedger | None]) -> None:
-        store, solver, self.n_groups, self.ledger = state
+    def __setstate__(self, state: State) -> None:
+        store, solver, self.n_groups, self.ledger, renewal = state
         if not store.blocks.flags.writeable:  # joblib can load arrays as read-only maps of a file
             store, solver = store[np.arange(len(store))], solver[np.arange(len(store))]
         self._lock = fork_safe_lock()
         self._adopt(store, solver)
+        self._renewal = renewal
 
     def _adopt(self, store: SummaryStore, solver: Solver) -> None:
         self._store, self._solver = store, solver
@@ -597,7 +678,7 @@ class SequentialPosterior(Results):
         self._read_together = np.empty(0, np.intp)
         self.pools = solver.penalty.pools_groups
         self._rows_left = 0.0 if self.pools else math.inf  # at most the rows until the population is due
-        self._newcomer = None
+        self._newcomer = self._renewal = None
         # What the kernels take is gathered once, because an event has only microseconds.
         self._scratch = np.empty(len(store.ties))
         self._buffers = (*store.buffers(), *solver.buffers(), self._scratch)
@@ -613,6 +694,25 @@ class SequentialPosterior(Results):
     def _require_times(self, times: object) -> None:
         if self._store.forgetting.timed != (times is not None):
             raise UsageError("Give times, in seconds, exactly when `half_life=` is a duration.")
+
+
+def _successor(recent: Summary, solver: Solver, store: SummaryStore) -> SequentialPosterior:
+    """From the settled rows in `store`, which stay as they are during a renewal, and the `recent` ones at its start."""
+    successor = SequentialPosterior._of(store.settled_with(recent), solver[np.arange(1)], 1)
+    successor._solver.hold(successor._store, 0)
+    return _warmed(successor)
+
+
+def _ready(successor: SequentialPosterior, _: SummaryStore) -> SequentialPosterior:
+    return _warmed(copy.copy(successor))
+
+
+def _warmed(posterior: SequentialPosterior) -> SequentialPosterior:
+    """With whatever its first prediction has to work out, unless this process has never predicted."""
+    if "streamblr.inference.row_prediction" in sys.modules:  # a fork during an import on this thread would hang
+        with suppress(UndeterminedError):
+            posterior.predict(np.zeros(posterior.layout.features))
+    return posterior
 
 
 def _new_places(before: Indices, after: Indices) -> Indices | None:

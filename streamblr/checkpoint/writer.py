@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import TYPE_CHECKING
 
 import filelock
@@ -18,6 +18,7 @@ from streamblr.checkpoint.reader import Stored, failing, has_journal, journal_of
 from streamblr.errors import CheckpointError
 from streamblr.ledger import history
 from streamblr.ledger.entries import JournalPosition, Ledger
+from streamblr.runtime.background import taking_turns
 
 if TYPE_CHECKING:
     from streamblr.checkpoint.journal import Contents
@@ -174,5 +175,7 @@ def save(path: str | os.PathLike[str], contents: Callable[[], Checkpoint], lacks
     Without `lacks`, they replace any checkpoint and its journal.
     """
     writer = Writer(path)
-    with _turns.setdefault(writer.place.path, threading.Lock()), writer:
+    # A thread of its own is how a service saves, and its events should not wait for the GIL meanwhile.
+    manners = nullcontext() if threading.current_thread() is threading.main_thread() else taking_turns()
+    with _turns.setdefault(writer.place.path, threading.Lock()), writer, manners:
         writer.replace_with(contents(), lacks)

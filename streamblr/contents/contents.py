@@ -175,6 +175,16 @@ class Contents:
         ledger.parts, ledger.history = bounds.with_run(parts, own), {**ledger.history, run.branch: count}
         return ledger
 
+    @property
+    def has_open_run(self) -> bool:
+        return self._run is not None and self._run.process is history.process[0]
+
+    def copy(self) -> Contents:
+        """It costs no more than copying the store: the copy seals its run when it needs to."""
+        other = Contents(self.settings, self.store and self.store.copy(), self.ledger.copy())
+        other._run, other.latest = self._run and self._run.frozen(), self.latest
+        return other
+
     def seal(self) -> None:
         sealed = self.sealed()
 
@@ -194,8 +204,8 @@ class Contents:
             run = self._open_run(store)
         if (events := run.log) is None or not weight > 0:
             return posterior.update_if_plain(x, y, weight, group)
-        if len(events.events) >= events.length:
-            finish(run.commit, run.staged(store))
+        if len(events.events) >= events.length or run.is_busy:
+            run.make_room(store)
         try:
             events.events.append((events.values_of(row), y, weight))
             if posterior.update_if_plain(x, y, weight, group):
@@ -212,8 +222,7 @@ class Contents:
             latest = max([latest, *(event.time for event in events if event.weight > 0)])
             events = [event for event in events if window.steps_of(event.time) >= window.first_step(latest)]
         run = self._open_run(store)
-        if run.log is not None and len(run.log.events) >= run.log.length:
-            finish(run.commit, run.staged(store))
+        run.make_room(store)
         try:
             if run.log is not None:
                 run.log.add(events)

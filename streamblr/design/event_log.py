@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
@@ -24,6 +25,7 @@ from streamblr.summaries.blocks import Block
 # An event's numbers, levels and key, and then its time and its levels' values; its targets; and its weight.
 Logged = tuple[Sequence[Any], Any, Any]
 _MOST_ROWS, _MOST_CELLS = 4_096, 2_000_000
+_CELLS_AT_ONCE = 8_000
 _SOURCE = "The events"
 
 
@@ -60,44 +62,51 @@ class EventLog:
             if weight > 0
         ]
 
-    def summary(self) -> SteppedSummary:
-        """Of all that it holds, which must be something."""
-        design = self.design
-        if (window := design.settings.window) is None:
-            return SteppedSummary.whole(self._summary(self.events))
-        place, by_step = design.dense_width + len(design.sparse) + 1, dict[int, list[Logged]]()
-        for event in self.events:
-            by_step.setdefault(int(window.steps_of(event[0][place])), []).append(event)
-        steps = {step: self._summary(events) for step, events in by_step.items()}
-        return SteppedSummary(steps, len(self.events), latest=max(event[0][place] for event in self.events))
+    def copy(self) -> EventLog:
+        other = copy.copy(self)
+        other.events = self.events[:]
+        return other
 
-    def _summary(self, events: Sequence[Logged]) -> NamedSummary:
-        design, settings, numeric = self.design, self.design.settings, self.design.dense_width
-        values, targets, weights = zip(*events, strict=True)
-        columns, at_key = list(zip(*values, strict=False)), numeric + len(design.sparse)
-        if len(design.targets) == 1:
-            targets = tuple([own[0] if type(own) is list else own for own in targets])
-        features = np.array([[1.0] * len(events), *columns[:numeric]], float)
-        outcomes = np.array(targets, float).reshape(len(events), -1).T
-        block = Block(np.vstack([features, outcomes]), None if set(weights) == {1} else np.array(weights, float))
-        block.times = np.array(columns[at_key + 1], float) if settings.time is not None else None
 
-        def multiplier(term: int) -> Array:
-            return np.array(columns[at_key + 2 + term], float)
+def summary_of(design: Design, events: Sequence[Logged]) -> SteppedSummary:
+    if (window := design.settings.window) is None:
+        return SteppedSummary.whole(_named(design, events))
+    place, by_step = design.dense_width + len(design.sparse) + 1, dict[int, list[Logged]]()
+    for event in events:
+        by_step.setdefault(int(window.steps_of(event[0][place])), []).append(event)
+    steps = {step: _named(design, own) for step, own in by_step.items()}
+    return SteppedSummary(steps, len(events), latest=max(event[0][place] for event in events))
 
-        coded = [_coded(column, _level, in_order) for column in columns[numeric:at_key]]
-        rows = Encoded(block, [levels for _, levels in coded], [""], None, None, 0, {})
-        if design.needs_keys(list(map(len, rows.levels))):
-            keys = keys_of(design)
-            block.values = np.vstack([features, *map(multiplier, keys.slopes), outcomes])
-            rows.keyed = []
-            for terms in keys.terms:
-                codes, labels = key_labels.encoded(labels_of(coded[terms[0]][1]))
-                rows.keyed.append((codes[coded[terms[0]][0]], labels))
-        elif coded:
-            for i, (term, (codes, levels)) in enumerate(zip(design.sparse, coded, strict=True)):
-                block.sparse.append(Indicators(codes, len(levels), multiplier(i) if term.numeric else None))
-            block.order = design.order(rows.levels, len(design.targets))
-        if settings.by is not None:
-            rows.groups, rows.keys = _coded(columns[at_key], _text, sorted)
-        return NamedSummary.of(design, rows, _SOURCE)
+
+def _named(design: Design, events: Sequence[Logged]) -> NamedSummary:
+    settings, numeric = design.settings, design.dense_width
+    values, targets, weights = zip(*events, strict=True)
+    columns, at_key = list(zip(*(own[numeric:] for own in values), strict=False)), len(design.sparse)
+    if len(design.targets) == 1:
+        targets = tuple([own[0] if type(own) is list else own for own in targets])
+    features, step = np.ones((1 + numeric, len(events))), _CELLS_AT_ONCE // (1 + numeric) + 1
+    for start in range(0, len(events) if numeric else 0, step):  # NumPy holds the GIL while it converts
+        features[1:, start : start + step] = np.array([own[:numeric] for own in values[start : start + step]], float).T
+    outcomes = np.array(targets, float).reshape(len(events), -1).T
+    block = Block(np.vstack([features, outcomes]), None if set(weights) == {1} else np.array(weights, float))
+    block.times = np.array(columns[at_key + 1], float) if settings.time is not None else None
+
+    def multiplier(term: int) -> Array:
+        return np.array(columns[at_key + 2 + term], float)
+
+    coded = [_coded(column, _level, in_order) for column in columns[:at_key]]
+    rows = Encoded(block, [levels for _, levels in coded], [""], None, None, 0, {})
+    if design.needs_keys(list(map(len, rows.levels))):
+        keys = keys_of(design)
+        block.values = np.vstack([features, *map(multiplier, keys.slopes), outcomes])
+        rows.keyed = []
+        for terms in keys.terms:
+            codes, labels = key_labels.encoded(labels_of(coded[terms[0]][1]))
+            rows.keyed.append((codes[coded[terms[0]][0]], labels))
+    elif coded:
+        for i, (term, (codes, levels)) in enumerate(zip(design.sparse, coded, strict=True)):
+            block.sparse.append(Indicators(codes, len(levels), multiplier(i) if term.numeric else None))
+        block.order = design.order(rows.levels, len(design.targets))
+    if settings.by is not None:
+        rows.groups, rows.keys = _coded(columns[at_key], _text, sorted)
+    return NamedSummary.of(design, rows, _SOURCE)

@@ -24,8 +24,11 @@ class Features:
     levels. That makes the model the same in any order of files and merges.
     """
 
+    has_room = False  # see `design.room`
+
     def __init__(self, design: Design, spelled: Levels, apart: Apart) -> None:
         self.design, self.spelled, self.apart = design, spelled, apart
+        self.known = spelled  # without any spare columns
         self._named = [self._names(term, own) for term, own in zip(design.sparse, spelled, strict=True)]
         self.levels = [
             own if named == own else in_order(set(named)) for own, named in zip(spelled, self._named, strict=True)
@@ -106,6 +109,7 @@ class Features:
             contrasts=tuple(self._contrasts()) if fixed or not settings.prior.automatic else (),
             centred=tuple(self._centred()),
             grouped=settings.by is not None,
+            has_room=self.has_room,
             identity=name_identity,
         )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -13,6 +13,7 @@ import numpy as np
 from streamblr.design.events import Event, Row
 from streamblr.design.features import Features
 from streamblr.design.labels import identity, label
+from streamblr.design.terms import Level
 from streamblr.inference.penalty import Unseen
 from streamblr.linalg.arrays import Array
 
@@ -39,12 +40,13 @@ class RowEncoder:
         sizes = [(are_levels, sum(len(span) for _, span in run)) for are_levels, run in runs]
         codes = "".join(f"{8 * size}x" if are_levels else f"{size}d" for are_levels, size in sizes)
         self._pack = struct.Struct("=" + codes).pack_into
+        self._known: list[dict[Any, int]] = []
         self.plain = self._plain_reader() if features.design.has_plain_rows else never_plain
 
-    def _places(self, term: int) -> dict[Any, int]:
+    def _places(self, term: int, levels: Sequence[Level]) -> dict[Any, int]:
         """The values that are known to find a level, each put to the same rule as on the careful route."""
         features, name = self._features, self._features.design.sparse[term].name
-        values: list[Any] = [text for (text,) in features.spelled[term]]
+        values: list[Any] = [text for (text,) in levels]
         # Python takes 1, 1.0 and True for one key, so they are listed only where they are one level.
         whole = (shared for text in values if (shared := identity(text)).removeprefix("-").isdecimal())
         numbers = [int(shared) for shared in whole if (name, shared) not in features.apart]
@@ -55,7 +57,8 @@ class RowEncoder:
         design, pack, memory, x = self._features.design, self._pack, self._memory, self._x
         names = [term.name for term in design.dense]
         numbers = itemgetter(*names) if len(names) > 1 else lambda row: [row[name] for name in names]
-        places = [(term.name, self._places(i)) for i, term in enumerate(design.sparse)]
+        self._known = [self._places(*pair) for pair in enumerate(self._features.known)]
+        places = [(term.name, known) for term, known in zip(design.sparse, self._known, strict=True)]
 
         def read(row: Row) -> Array:
             pack(memory, 0, *numbers(row))
@@ -64,6 +67,11 @@ class RowEncoder:
             return x
 
         return read
+
+    def admit(self, term: int, level: Level) -> None:
+        """A level that has just been given a column."""
+        if self._known:
+            self._known[term].update(self._places(term, [level]))
 
     def encode(self, event: Event) -> tuple[Array, list[Unseen]]:
         """The features, and the event's levels that have no coefficient."""

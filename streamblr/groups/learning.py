@@ -35,7 +35,7 @@ def _require_room(store: GroupStore, keys: list[str], events: Sequence[Event], m
     require_few_new(len(new_keys) + len(set().union(*added.values())), max_new)
     shared = store.stacks[0].features.spelled if store.pools else design.no_levels()
     for key, more in added.items():
-        known = enumerate(store.features_of(key).spelled)
+        known = enumerate(store.features_of(key).known)
         levels = [[*own, *(new for t, new in more if t == term)] for term, own in known]
         design.require_room(levels, "The update")
         shared = levels if store.pools else shared
@@ -53,6 +53,7 @@ def _undoing(store: GroupStore, keys: list[str], brought: Sequence[tuple[str, st
         groups[place.stack].append(place.group)
     stacks = {number: store.stacks[number] for number in groups}
     restorers = [stacks[number].posterior.undoing(own) for number, own in groups.items()]
+    restorers += [stack.undoing_admissions() for stack in stacks.values()]
 
     def undo() -> None:
         for number, stack in stacks.items():
@@ -74,6 +75,21 @@ def _undoing(store: GroupStore, keys: list[str], brought: Sequence[tuple[str, st
     return undo
 
 
+def _undoing_levels(store: GroupStore, brought: Sequence[tuple[str, str]]) -> Callable[[], None]:
+    """The same for one event without groups, with no copy of the summaries: a row that is in stays in."""
+    stack, rows = store.stacks[0], store.rows
+    free = stack.undoing_admissions()
+
+    def undo() -> None:
+        if store.rows == rows:
+            store.stacks[0] = stack
+            free()
+            for value in brought:
+                store.from_events.pop(value, None)
+
+    return undo
+
+
 def _add_group(store: GroupStore, key: str, text: str) -> None:
     """Groups can share a stack for good only if they have no levels, or are pooled."""
     spellings = store.respelled([text])
@@ -91,8 +107,8 @@ def _add_levels(store: GroupStore, key: str, event: Event) -> None:
         summary = stack.posterior.summary(slice(group, group + 1))
         store.give_own_stack(key, *trimmed(store.design, summary, stack.features.spelled))
         stack, group = store.find(key)
-    new = [[level] if stack.features.code(term, level) < 0 else [] for term, (level, _) in enumerate(event.levels)]
-    store.stacks[store.places[key].stack] = stack.with_levels(new, hold=True)
+    new = {term: level for term, (level, _) in enumerate(event.levels) if stack.features.code(term, level) < 0}
+    store.stacks[store.places[key].stack] = stack.admitting(new)
 
 
 def _learn_one(store: GroupStore, key: str, event: Event) -> None:
@@ -114,7 +130,7 @@ def require_no_measurements(store: GroupStore, events: Sequence[Event]) -> None:
         features = store.features_of(store.key(event.key))
         for term, (level, _) in enumerate(event.levels):
             if features.code(term, level) < 0:
-                require_no_measurement(store.design, term, level, features.levels[term])
+                require_no_measurement(store.design, term, level, features.known[term])
 
 
 def learn(store: GroupStore, events: Sequence[Event], max_new: int | None) -> GroupStore:
@@ -129,7 +145,8 @@ def learn(store: GroupStore, events: Sequence[Event], max_new: int | None) -> Gr
     if not _require_room(store, keys, events, max_new) and len(events) == 1:
         _learn_one(store, keys[0], events[0])  # a single update cannot be split
         return store
-    undo = _undoing(store, keys, list(brought))
+    is_alone = len(events) == 1 and store.design.settings.by is None
+    undo = _undoing_levels(store, list(brought)) if is_alone else _undoing(store, keys, list(brought))
     try:
         store.from_events.update(brought)
         for key, event in zip(keys, events, strict=True):

@@ -9,7 +9,6 @@ Each method changes the store wholly or not at all, even if it is interrupted.
 
 from __future__ import annotations
 
-import copy
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +21,7 @@ import numpy as np
 from streamblr.design.features import Features
 from streamblr.design.labels import Apart, identity, level_of, name_of
 from streamblr.design.named_summary import NamedSummary, Skipped, extended, require_groups, require_memory, trimmed
+from streamblr.design.room import RoomyFeatures
 from streamblr.design.terms import Design, Levels, united
 from streamblr.errors import DataError, UndeterminedError
 from streamblr.groups.stack import Stack
@@ -89,7 +89,7 @@ class GroupStore:
         return replace(self, stacks=stacks, **copies | changes)
 
     def copy(self) -> GroupStore:
-        return self._with_stacks([Stack(stack.features, copy.copy(stack.posterior)) for stack in self.stacks])
+        return self._with_stacks([stack.copy() for stack in self.stacks])
 
     def under(self, design: Design, *, retune: bool) -> GroupStore:
         """The same rows under other limits or, to `retune`, another prior."""
@@ -157,10 +157,11 @@ class GroupStore:
 
     def features(self) -> Features:
         """Over the levels of all groups."""
-        spelled = self.stacks[0].features.spelled
+        first = self.stacks[0].features
+        first = first.tidy()[0] if isinstance(first, RoomyFeatures) else first
+        spelled = first.spelled
         for stack in self.stacks[1:]:
             spelled = united(spelled, stack.features.spelled)
-        first = self.stacks[0].features
         return first if spelled is first.spelled else Features(self.design, spelled, self.apart)
 
     # Reading
@@ -227,7 +228,7 @@ class GroupStore:
         if len(self.stacks) == 1 and self.places:
             groups = np.array([place.group for place in self.places.values()], np.intp)
             if (np.diff(groups) > 0).all():
-                yield self.stacks[0], list(self.places), groups
+                yield self.stacks[0].tidy(), list(self.places), groups
                 return
         members = defaultdict(list)
         for key, (stack, group) in self.places.items():
@@ -275,7 +276,7 @@ class GroupStore:
             levels = later.levels
             if number:
                 summary, levels = trimmed(design, summary[:], levels)
-            stack, newcomers = self.stacks[number], [] if number else new
+            stack, newcomers = self.stacks[number].tidy(), [] if number else new
             design.require_room(spelled := united(stack.features.spelled, levels), source)
             require_memory(design, stack.posterior.n_groups + len(newcomers), spelled)
             stacks[number] = stack = stack.with_levels(spelled, hold=False)

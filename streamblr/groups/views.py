@@ -23,7 +23,7 @@ class Group(Results):
         with self._lock:
             store = self._store()
             stack, group = store.find(store.key(self.key))
-            return stack.posterior.posterior(group)
+            return stack.tidy().posterior.posterior(group)
 
     @property
     def n_rows(self) -> int:

@@ -20,8 +20,14 @@ QUICK = 3  # the factor alone gives a prediction
 # The cells of one group's schedule.
 HELD = 0
 LEFT = 1  # rows until the prior is tuned again
-WIDENED_AT = 2  # the rows before the last new level
-DORMANT = 3  # from here: the value of each feature that the tuning has never seen vary, and NaN for the others
+RENEWAL = 2  # what happens when no rows are left
+WIDENED_AT = 3  # the rows before the last new level
+DORMANT = 4  # from here: the value of each feature that the tuning has never seen vary, and NaN for the others
+
+# The values of RENEWAL.
+AT_ONCE = 0  # the factor goes stale, and whoever needs it next tunes the prior and builds it again
+ON_REQUEST = 1  # the factor stays, and the row kernel asks for a successor to be built in the background
+UNDER_WAY = 2  # that is being done, so the row kernel takes only the rows that it has been given leave for
 
 # What the row kernel returns. In all but the first case it has changed nothing.
 DONE = 0
@@ -29,3 +35,4 @@ REFUSED = 1  # a value is unusable
 UNPREPARED = 2  # the factor is stale
 FULL = 3  # the recent summary should be settled
 WOKEN = 4  # a dormant feature differs in this row
+EXPIRED = 5  # no rows are left

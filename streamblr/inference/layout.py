@@ -37,6 +37,8 @@ class Layout:
     centred: tuple[CentredTerm, ...] = ()
     # Whether each regression has only those of the levels that its own rows have used.
     grouped: bool = False
+    # Whether some of the levels are spare columns, which wait for levels that are yet to come.
+    has_room: bool = False
     # What is left of a coefficient's name without the differences of spelling.
     identity: Callable[[str], str] = str
 
@@ -49,6 +51,11 @@ class Layout:
     @property
     def features(self) -> int:
         return len(self.families)
+
+    @property
+    def may_lack_levels(self) -> bool:
+        """Whether a regression has only the levels whose columns its rows have used."""
+        return self.grouped or self.has_room
 
     @property
     def fixed_terms(self) -> set[str]:

@@ -88,7 +88,7 @@ class Penalty:
 
     def for_columns(self, used: Mask) -> Penalty:
         """For a stack of groups, given the (groups, features or more) columns that each has used."""
-        if self.pooled or not (self.layout.grouped and self.layout.categorical):
+        if self.pooled or not (self.layout.may_lack_levels and self.layout.categorical):
             return self
         absent = ~used[:, : self.layout.features] & (self.layout.families != NUMERIC)
         return replace(self, absent=np.repeat(absent, self.layout.targets, axis=0)) if absent.any() else self

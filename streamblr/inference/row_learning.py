@@ -9,20 +9,24 @@ import numpy as np
 from numba import types
 
 from streamblr.inference.cells import (
+    AT_ONCE,
     CONSTANT,
     COUNT,
     DOF_USED,
     DONE,
     DORMANT,
     DUE,
+    EXPIRED,
     FACTOR,
     FULL,
     HELD,
     LEFT,
     PRIOR_LEFT,
     REFUSED,
+    RENEWAL,
     STALE,
     STATUS,
+    UNDER_WAY,
     UNPREPARED,
     WOKEN,
 )
@@ -39,20 +43,21 @@ _SOLVER = (STACK, types.float64[:, ::1])
 _SCRATCH = types.float64[::1]
 # A target counts as having changed when it moves by more than this share of its value.
 _ROUNDING = 1e-14
+# A renewal starts this many half-lives into a tuning, so as to be ready before a whole one has passed.
+_FADED_FOR_RENEWAL = -0.7
 
 
 @compiled(allocates=False)
-def _is_outdated(posteriors: Array, group: int, target: int, value: float) -> bool:
-    """Whether the automatic prior must be tuned ahead of its schedule, after a row with this target `value`."""
-    count, due = posteriors[group, target, COUNT], posteriors[group, target, DUE]
-    if math.isnan(due):
-        return False
-    constant = posteriors[group, target, CONSTANT]
-    if count >= due or abs(value - constant) > _ROUNDING * abs(constant):
-        return True
-    # A half-life has passed, or forgetting has taken the last degree of freedom.
-    faded, used = posteriors[group, target, PRIOR_LEFT], posteriors[group, target, DOF_USED]
-    return bool(faded < -1.0 or (faded < 0.0 and count - 1.0 < used < math.inf))
+def _follow_schedule(cells: Array, schedule: Array, value: float) -> None:
+    """End a tuning ahead of its schedule, if a row with this target `value` has outdated it."""
+    count, due, constant, faded = cells[COUNT], cells[DUE], cells[CONSTANT], cells[PRIOR_LEFT]
+    if count >= due or (schedule[RENEWAL] != AT_ONCE and faded < _FADED_FOR_RENEWAL):
+        schedule[LEFT] = 0.0
+    # Under the automatic prior: the target has begun to vary, a half-life has passed, or forgetting has taken the
+    # last degree of freedom. None of these can wait.
+    has_faded = faded < -1.0 or (faded < 0.0 and count - 1.0 < cells[DOF_USED] < math.inf)
+    if not math.isnan(due) and (has_faded or abs(value - constant) > _ROUNDING * abs(constant)):
+        schedule[LEFT], schedule[RENEWAL] = 0.0, AT_ONCE
 
 
 @compiled(types.intp(*_STORE, *_SOLVER, _SCRATCH, types.intp, ROW, _FLOAT, _FLOAT, _FLOAT), allocates=False)
@@ -87,7 +92,9 @@ def learn_row(
         return DONE
     if posteriors[group, 0, STATUS] == STALE:
         return UNPREPARED
-    if is_full(counts[group], stored_width):
+    if schedules[group, RENEWAL] != AT_ONCE and schedules[group, LEFT] <= 0.0:
+        return EXPIRED
+    if schedules[group, RENEWAL] != UNDER_WAY and is_full(counts[group], stored_width):
         return FULL
     for j in range(features):
         if abs(x[j] - schedules[group, DORMANT + j]) > 0.0:
@@ -118,11 +125,10 @@ def learn_row(
         row[features] = value = y if target == targets - 1 else x[features + target]
         rank_one_update(posteriors[group, target, FACTOR:], row[: features + 1], weight * keep)
         posteriors[group, target, COUNT] += keep
-        if _is_outdated(posteriors, group, target, value):
-            schedules[group, LEFT] = 0.0
+        _follow_schedule(posteriors[group, target], schedules[group], value)
 
     schedules[group, LEFT] -= 1.0
-    schedules[group, HELD] = schedules[group, LEFT] > 0.0
+    schedules[group, HELD] = schedules[group, LEFT] > 0.0 or schedules[group, RENEWAL] != AT_ONCE
     # Past one half-life, the prior in the factor has faded too far to be restored cheaply.
     if not schedules[group, HELD] or posteriors[group, 0, PRIOR_LEFT] < -1.0:
         posteriors[group, 0, STATUS] = STALE

@@ -13,8 +13,41 @@ from streamblr.summaries.forgetting import Forgetting
 _NARROW = 32
 # With more columns than this, the prior moves quickly only while the rows are about as many.
 _WIDE = 128
+_NARROW_TO_SOLVE = 64
+# With fewer rows than this, a tuning is outdated before another thread could deliver it.
+MATURE = 256
+_RARELY, _SHORTEST_RENEWAL = 2_048, 48
 # However short the half-life, a population lasts so many rows once the stream is four times as long.
 _SHORTEST_POPULATION = 1_000
+
+
+def is_wide(features: int) -> bool:
+    """Whether even settling its rows, or solving under a stated prior, would be a pause."""
+    return features > _NARROW_TO_SOLVE
+
+
+def renews_in_background(posterior: Posterior, left: float, forgetting: Forgetting) -> bool:
+    """Whether a tuning that lasts `left` rows is followed by one that is worked out while rows go on.
+
+    Those of a narrow model take a few milliseconds, which is no pause as long as they are rare.
+    """
+    prior, layout, count = posterior.penalty.prior, posterior.penalty.layout, float(posterior.count[0])
+    if layout.grouped or (prior.tuned and count + (0 if forgetting else left) < MATURE):
+        return False
+    is_frequent = prior.tuned and left < _RARELY and bool(layout.categorical or forgetting)
+    return is_wide(layout.features) or is_frequent
+
+
+def rows_of_renewal(count: float, features: int) -> int:
+    """Rows that go on under the old tuning meanwhile. Each costs O(d^2), so O(d) of them can pay for it."""
+    return int(max(_SHORTEST_RENEWAL, min(count // 2, features)))
+
+
+def rows_after_new_level(count: float, features: int) -> int:
+    """As for a new column. A mature model can wait longer, since its other levels have shown their spread."""
+    if count < MATURE:
+        return rows_after_new_column(features)
+    return int(min(count, 4 * features)) if is_wide(features) else rows_after_new_column(features)
 
 
 def rows_after_new_column(features: int) -> int:
@@ -45,8 +78,11 @@ def rows_between_tunings(posterior: Posterior, age: float, varied: int, forgetti
     prior, layout, rows = posterior.penalty.prior, posterior.penalty.layout, float(posterior.rows[0])
     if posterior.penalty.pooled or not prior.tuned:
         return math.inf
+    count = 0.0 if layout.grouped else float(posterior.count[0])
     shortest = min(age, rows_after_new_column(layout.features))
-    left = max(1.0, shortest, min(age // 8, max(2048, 64 * layout.features)))
+    if count >= MATURE and age < rows:  # only the latest level is young, so its rows may double
+        shortest = max(min(age, rows // 8, _RARELY), rows_after_new_level(count, layout.features))
+    left = max(1.0, shortest, min(age // 8, max(_RARELY, 64 * layout.features)))
     if not prior.automatic:
         return left
     if rows < LEAST_SQUARES_FROM * varied:

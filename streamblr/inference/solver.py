@@ -23,6 +23,7 @@ import numpy as np
 
 from streamblr.inference import evidence
 from streamblr.inference.cells import (
+    AT_ONCE,
     CONSTANT,
     COUNT,
     CURRENT,
@@ -35,8 +36,10 @@ from streamblr.inference.cells import (
     LEFT,
     NOISE_SD,
     NOISE_USED,
+    ON_REQUEST,
     PRIOR_LEFT,
     QUICK,
+    RENEWAL,
     STALE,
     STATUS,
     WIDENED_AT,
@@ -48,7 +51,15 @@ from streamblr.inference.population.learning import learn
 from streamblr.inference.population.population import Population, tuning_of_groups
 from streamblr.inference.population.relearning import Relearning
 from streamblr.inference.posterior import Posterior
-from streamblr.inference.schedule import rows_after_new_column, rows_between_populations, rows_between_tunings
+from streamblr.inference.schedule import (
+    MATURE,
+    is_wide,
+    renews_in_background,
+    rows_after_new_column,
+    rows_after_new_level,
+    rows_between_populations,
+    rows_between_tunings,
+)
 from streamblr.linalg import room, triangles
 from streamblr.linalg.arrays import Array, Indices
 from streamblr.linalg.cholesky import Cholesky, cell_count
@@ -74,7 +85,7 @@ def _as_stack(tuning: Tuning) -> Tuning:
 
 
 def _for_columns(penalty: Penalty, views: Summary) -> Penalty:
-    return penalty.for_columns(views.used()) if penalty.layout.grouped else penalty
+    return penalty.for_columns(views.used()) if penalty.layout.may_lack_levels else penalty
 
 
 @serial_blas
@@ -155,6 +166,7 @@ class Solver:
             "widened_at": self.schedules[:, WIDENED_AT].copy(),
             "held": held,
             "left": self.schedules[held, LEFT],
+            "renewal": self.schedules[held, RENEWAL],
             "tuning": tuning._asdict(),
             "current": current,
             "figures": self.cells[current, :, COUNT:FACTOR],
@@ -173,6 +185,7 @@ class Solver:
         held, current = (np.array(state[name], np.intp) for name in ("held", "current"))
         solver.schedules[:, WIDENED_AT] = state["widened_at"]
         solver.schedules[held, HELD], solver.schedules[held, LEFT] = 1.0, state["left"]
+        solver.schedules[held, RENEWAL] = state.get("renewal", AT_ONCE)
         for name, values in solver.tuning._asdict().items() if len(held) else ():
             stored = state["tuning"][name]
             is_packed = name == "made_up" and population
@@ -201,7 +214,10 @@ class Solver:
         for mine, values in zip(self.tuning, other.tuning, strict=True):
             mine[groups[tuned]] = values[theirs[tuned]]
         self._make_stale(groups[~current])
-        self.cells[groups[current]] = other.cells[theirs[current]]
+        if len(groups) == 1 and current[0]:  # one pass over a wide factor, where a list of groups takes two
+            self.cells[groups[0]] = other.cells[theirs[0]]
+        else:
+            self.cells[groups[current]] = other.cells[theirs[current]]
 
     def _make_stale(self, groups: Indices) -> None:
         """Writing a zero over a zero would make the group's memory real."""
@@ -252,6 +268,7 @@ class Solver:
             mine[held] = values
         # A flat level changes the constraints, and an anchored one has a longer prior row. Those are built afresh.
         if not (penalty.flat[1 + new].any() or penalty.anchors or self.population):
+            held = slice(None) if len(held) == len(self.cells) else held  # type: ignore[assignment]
             factors = self._factors()[held].extended(np.append(positions, layout.features), 1 + layout.features)
             roots = penalty.root[1 + new] * scales[..., 1 + new] * np.exp2(self.cells[held, :, PRIOR_LEFT, None] / 2)
             factors.triangle[..., new, new] = roots
@@ -342,6 +359,8 @@ class Solver:
             varied = int(np.isnan(schedule[DORMANT:][self.penalty.layout.families == NUMERIC]).sum())
             age = posterior.rows[0] - schedule[WIDENED_AT]
             schedule[LEFT] = rows_between_tunings(posterior, age, varied, store.forgetting)
+            renews = len(self.cells) == 1 and renews_in_background(posterior, schedule[LEFT], store.forgetting)
+            schedule[RENEWAL] = ON_REQUEST if renews else AT_ONCE
         self._faded_priors.pop(group, None)
         self._factors()[group] = posterior.factor
         tuning, free = posterior.tuning, posterior.penalty.free
@@ -366,13 +385,60 @@ class Solver:
             triangles.diagonal(self._factors()[group].triangle)[:, :-1] *= sizes
             self.tuning.scales[group, :, 1:] *= sizes
             schedule[LEFT] = min(schedule[LEFT], rows_after_new_column(layout.features))
+            schedule[RENEWAL] = schedule[RENEWAL] if is_wide(layout.features) else AT_ONCE
         if levels.any():  # the tuning knew nothing of this level, so its schedule starts again
             schedule[WIDENED_AT] = store.rows(slice(group, group + 1))[0]
             if self.penalty.flat[1:][levels].any():
-                schedule[LEFT] = 1
+                schedule[LEFT], schedule[RENEWAL] = 1, AT_ONCE
             elif self.penalty.prior.tuned:
-                schedule[LEFT] = min(schedule[LEFT], rows_after_new_column(layout.features))
+                count = 0.0 if layout.grouped else self.cells[group, 0, COUNT]
+                schedule[LEFT] = min(schedule[LEFT], rows_after_new_level(count, layout.features))
+                if count >= MATURE and not numeric.any():
+                    schedule[RENEWAL] = max(schedule[RENEWAL], ON_REQUEST)
         return self
+
+    def undoing_wake(self, group: int) -> Callable[[], None]:
+        """A function that takes back a `wake` that no row has followed, in O(d)."""
+        changed = self.schedules[group], self.tuning.scales[group], triangles.diagonal(self._factors()[group].triangle)
+        before = [values.copy() for values in changed]
+
+        def undo() -> None:
+            for values, saved in zip(changed, before, strict=True):
+                values[...] = saved
+
+        return undo
+
+    # Renewing in the background, for a solver of one group
+
+    @property
+    def renewal(self) -> float:
+        return float(self.schedules[0, RENEWAL]) if self.schedules[0, HELD] else AT_ONCE
+
+    @property
+    def count(self) -> float:
+        """The rows after forgetting, while the factor is current."""
+        return float(self.cells[0, 0, COUNT])
+
+    @property
+    def settles_in_background(self) -> bool:
+        return len(self.cells) == 1 and self.renewal == ON_REQUEST and is_wide(self.penalty.layout.features)
+
+    def without_rows(self) -> Solver:
+        """One that holds nothing, and is on the same schedule."""
+        return self.under(self.penalty)
+
+    def give_leave(self, rows: float, renewal: int) -> None:
+        """For so many more rows under the present tuning."""
+        self.schedules[0, LEFT], self.schedules[0, RENEWAL] = rows, renewal
+
+    def take_tuning(self, other: Solver, features: Indices) -> None:
+        """Hold any tuning that another holds, among whose features these lie at `features`."""
+        self.schedules[0, WIDENED_AT] = other.schedules[0, WIDENED_AT]
+        if other.schedules[0, HELD]:
+            scales = other.tuning.scales[..., np.append(0, 1 + features)]
+            for mine, values in zip(self.tuning, other.tuning._replace(scales=scales), strict=True):
+                mine[...] = values
+            self.schedules[0, :WIDENED_AT] = other.schedules[0, :WIDENED_AT]
 
     def posterior(self, store: SummaryStore, group: int) -> Posterior:
         """Without forgetting, this costs O(d^2) between tunings."""

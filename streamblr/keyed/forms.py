@@ -31,14 +31,14 @@ def for_rows(store: Store, rows: NamedSummary) -> Store:
 def _for_events(store: Store, events: Sequence[Event]) -> Store:
     if isinstance(store, KeyedStore) or not store.design.sparse or store.design.dense_because:
         return store
-    design, features = store.design, store.features()
-    if not design.needs_keys([len(own) + len(events) for own in features.spelled]):
+    design, features = store.design, store.stacks[0].features
+    if not design.needs_keys([len(own) + len(events) for own in features.known]):
         return store
     if not (events := [event for event in events if event.weight > 0]):
         return store
     brought = ([event.levels[term][0] for event in events] for term in range(len(design.sparse)))
     new = [[level for level in own if features.code(term, level) < 0] for term, own in enumerate(brought)]
-    return KeyedStore.of(store) if needs_keys(design, features.spelled, new) else store
+    return KeyedStore.of(store) if needs_keys(design, features.known, new) else store
 
 
 def learn(store: Store, events: Sequence[Event], max_new: int | None, *, judge: bool, filtered: int = 0) -> Store:

@@ -9,15 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from streamblr.inference.schedule import is_wide
 from streamblr.ledger import history, union
 from streamblr.ledger.history import History
 from streamblr.ledger.parts import MOST_BYTES, Bounds, Member, Packed, Part, Parts, members_of
 from streamblr.linalg.arrays import Array
+from streamblr.runtime.background import Background
 from streamblr.summaries.blocks import Block, summarise
 from streamblr.summaries.forgetting import Forgetting
 from streamblr.summaries.summary import FADED, Summary
 
 _MOST_ROWS, _MOST_BYTES = 4_096, 16 << 20
+# A wide row waits this long for the summary of the log before, so that a full log never has to.
+_SECONDS_FOR_A_CELL = 2e-9
 
 
 def _packed(summary: Summary) -> Packed:
@@ -36,6 +40,20 @@ def _joined(forgetting: Forgetting, earlier: Packed, later: Packed) -> Packed:
     return _packed(forgetting.joined(*map(_unpacked, some))) if len(some) == 2 else (*some, earlier)[0]
 
 
+def _followed_by(
+    forgetting: Forgetting, earlier: Summary | None, log: list[tuple[bytes, Any, Any, Any]]
+) -> Summary | None:
+    if not log:
+        return earlier
+    rows, targets, weights, times = zip(*log, strict=True)
+    values = np.frombuffer(b"".join(rows)).reshape(len(rows), len(rows[0]) // 8).T
+    block = Block(np.vstack([np.ones(len(rows)), values, np.array(targets, float)]))
+    block.weights = None if set(weights) == {1} else np.array(weights, float)
+    block.times = np.array(times) if forgetting.timed else None
+    later = summarise(block, forgetting)
+    return later if earlier is None else forgetting.joined(earlier, later)
+
+
 class ArrayLedger:
     """`whole` gives the posterior's summary, or None if it has several groups, and `rows` counts its rows.
 
@@ -51,7 +69,7 @@ class ArrayLedger:
         self._process: object = None  # that of the open run
         self.unlogged: object = None  # the same, if that run is the whole posterior
         self._before = 0
-        self._own: Summary | None = None
+        self._own: Background[Summary | None] = Background.done(None)  # the rows before the log
         self._log: list[tuple[bytes, Any, Any, Any]] = []
 
     @classmethod
@@ -65,7 +83,7 @@ class ArrayLedger:
         if self._process is not history.process[0]:
             self._history, parts = self.sealed(count := rows())
             self._parts, self._branch, self._before = _spelled_out(parts, whole), history.new_branch(), count
-            self._own, self._log, self._process = None, [], history.process[0]
+            self._own, self._log, self._process = Background.done(None), [], history.process[0]
             self.unlogged = None if count else self._process
 
     def add_row(self, x: Any, y: Any, weight: Any, time: Any) -> None:
@@ -73,7 +91,12 @@ class ArrayLedger:
         if self.unlogged is None and weight > 0:
             self._log.append((row := x.tobytes(), y, weight, time))
             if (count := len(self._log)) >= _MOST_ROWS or count * len(row) > _MOST_BYTES:
-                self._own, self._log = self._with_log(), []
+                own = Background(self._with_log())
+                if not is_wide(len(x)):
+                    own.result()
+                self._own, self._log = own, []
+            elif is_wide(len(x)):
+                self._own.wait(_SECONDS_FOR_A_CELL * len(x) ** 2)
 
     def add_rows(self, rows: Array) -> None:
         """A few, of shape (rows, features + targets), without weights or times."""
@@ -83,33 +106,32 @@ class ArrayLedger:
     def add_block(self, summary: Summary) -> None:
         """Of shape (1, views)."""
         if self.unlogged is None:
-            own, self._log = self._with_log(), []
-            self._own = summary.copy() if own is None else self._forgetting.joined(own, summary)
+            own = self._with_log()()
+            own = summary.copy() if own is None else self._forgetting.joined(own, summary)
+            self._own, self._log = Background.done(own), []
 
-    def _with_log(self) -> Summary | None:
-        if not self._log:
-            return self._own
-        rows, targets, weights, times = zip(*self._log, strict=True)
-        values = np.frombuffer(b"".join(rows)).reshape(len(rows), len(rows[0]) // 8).T
-        block = Block(
-            np.vstack([np.ones(len(rows)), values, np.array(targets, float)]),
-            None if set(weights) == {1} else np.array(weights, float),
-        )
-        block.times = np.array(times) if self._forgetting.timed else None
-        later = summarise(block, self._forgetting)
-        return later if self._own is None else self._forgetting.joined(self._own, later)
+    def _with_log(self) -> Callable[[], Summary | None]:
+        return partial(_followed_by, self._forgetting, self._own.result(), self._log[:])
 
     def sealed(self, rows: int) -> tuple[History, Parts]:
         """With the open run among the parts."""
         if not self._branch or rows <= self._before:
             return self._history, self._parts
-        count, own = rows - self._before, self._with_log()
+        count, own = rows - self._before, self._with_log()()
         steps = {0: _packed(own)} if own is not None and own.rows[0, FADED] == count else None
         part = Part({self._branch: Member(count)}, steps, False)
         return {**self._history, self._branch: count}, self._bounds.with_run(self._parts, part)
 
     def copy(self, rows: int) -> ArrayLedger:
+        """With the open run sealed."""
         return ArrayLedger(self._forgetting, *self.sealed(rows))
+
+    def frozen(self) -> ArrayLedger:
+        """A quick copy, which seals the open run when it needs to."""
+        other = object.__new__(ArrayLedger)
+        vars(other).update(vars(self))
+        other._log, other._process, other.unlogged = self._log[:], None, None
+        return other
 
     # For a fresh copy, which has no open run
 

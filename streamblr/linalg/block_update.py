@@ -6,6 +6,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from streamblr.linalg.arrays import Array
+from streamblr.linalg.lapack import updated
 from streamblr.linalg.thresholds import SMALL_TRIANGLE, SPARSE_ROW_SHARE, is_large_stack, panel_columns
 from streamblr.linalg.triangles import with_positive_diagonal
 from streamblr.runtime.blas import serial_blas
@@ -42,11 +43,11 @@ def block_update_one(top: Array, rows: Array, triangular: bool = False) -> Array
     """`block_update` of a single triangle, under the caller's limit on BLAS threads."""
     size = len(top)
     if size <= SMALL_TRIANGLE:
-        if (updated := _update_by_light_rows(top, rows)) is not None:
-            return updated
+        if (result := _update_by_light_rows(top, rows)) is not None:
+            return result
     elif len(used := np.flatnonzero(rows.any(axis=1))) < SPARSE_ROW_SHARE * size:
         rows, triangular = rows[used if len(used) else [0]], False
-    return with_positive_diagonal(lapack.dtpqrt(size * triangular, panel_columns(size), top, rows)[0])
+    return with_positive_diagonal(updated(top, rows, size * triangular, panel_columns(size)))
 
 
 def _update_by_light_rows(top: Array, rows: Array) -> Array | None:

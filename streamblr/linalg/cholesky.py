@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import combinations_with_replacement, pairwise
 from typing import Any
 
 import numpy as np
@@ -207,7 +208,7 @@ class Cholesky:
         result = self._with_width(width)
         if (np.diff(positions) > 0).all():
             result.centre[..., positions] = self.centre
-            result.triangle[..., positions[:, None], positions] = self.triangle
+            _spread(self.triangle, positions, result.triangle)
         else:
             rows = np.zeros((*self.shape, 2 + self.width, width))
             np.add.at(rows.T, positions, np.concatenate([self.centre, self.triangle], axis=-2).T)
@@ -238,3 +239,14 @@ class Cholesky:
         result = self.copy()
         result._move_centre(self.centre, offset)
         return result
+
+
+def _spread(triangle: Array, positions: Indices, wider: Array) -> None:
+    """Copy it to these ascending rows and columns. A few runs of them go as blocks, several times as quickly."""
+    starts = np.flatnonzero(np.diff(positions, prepend=-2) > 1).tolist()
+    if len(starts) ** 2 * 500 > triangle.size:
+        wider[..., positions[:, None], positions] = triangle
+        return
+    runs = [(slice(a, b), slice(positions[a], positions[b - 1] + 1)) for a, b in pairwise([*starts, len(positions)])]
+    for (rows, to_rows), (columns, to_columns) in combinations_with_replacement(runs, 2):
+        wider[..., to_rows, to_columns] = triangle[..., rows, columns]

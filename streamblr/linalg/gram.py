@@ -12,9 +12,8 @@ from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
-from scipy.linalg import lapack
 
-from streamblr.linalg import thresholds
+from streamblr.linalg import lapack, thresholds
 from streamblr.linalg.arrays import Array, Indices, scratch
 from streamblr.linalg.triangles import triangle_of
 
@@ -108,7 +107,7 @@ def _gram(sparse: list[Indicators], dense: Array) -> Array:
 
 def _trusted(root: Array, rank: int) -> tuple[int, Array]:
     """How many leading columns of a unit-scaled factor are well conditioned, and their inverse factor."""
-    inverse = lapack.dtrtri(root[:rank, :rank])[0]
+    inverse = lapack.inverse(root[:rank, :rank])
     sound = np.einsum("ij,ij->j", inverse, inverse) <= thresholds.GRAM_AMPLIFICATION
     count = rank if sound.all() else int(sound.argmin())
     return count, inverse[:count, :count]
@@ -157,12 +156,11 @@ def factor(
 
     pivots, good = np.arange(width), 0
     if not sparse:
-        root, failed = lapack.dpotrf(gram.T)
+        root, failed = lapack.cholesky(gram.T)
         good, inverse = _trusted(root, failed - 1 if failed else width)
     pivoted = bool(sparse) or good < width - 1
     if pivoted:
-        root, pivots, rank, _ = lapack.dpstrf(gram.T, tol=0.5 / thresholds.GRAM_AMPLIFICATION)
-        root, pivots = np.triu(root), pivots - 1
+        root, pivots, rank = lapack.pivoted_cholesky(gram.T, 0.5 / thresholds.GRAM_AMPLIFICATION)
         good, inverse = _trusted(root, rank)
     if good == width:
         root *= norms[pivots]

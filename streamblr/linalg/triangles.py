@@ -7,6 +7,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from streamblr.linalg.arrays import Array
+from streamblr.linalg.lapack import inverse, solved
 from streamblr.linalg.thresholds import (
     JACOBI_COLUMNS,
     SMALL_TRIANGLE,
@@ -61,7 +62,7 @@ def invert(stack: Array) -> Array:
         return invert_stack(stack)
     result = np.empty(stack.shape)
     for out, triangle in zip(result, stack, strict=True):
-        out[:] = lapack.dtrtri(triangle.T, lower=True)[0].T
+        out[:] = inverse(triangle.T, lower=True).T
     return result
 
 
@@ -77,7 +78,7 @@ def solve(stack: Array, right: Array) -> Array:
             result[:, j] /= stack[:, j, j, None]
         return result
     for out, triangle in zip(result, stack, strict=True):
-        out[:] = lapack.dtrtrs(triangle.T, out, lower=True, trans=1)[0]
+        out[:] = solved(triangle, out)
     return result
 
 

@@ -10,7 +10,10 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
 from typing import Generic, TypeVar
 
 from streamblr.runtime.blas import serial_blas
@@ -19,6 +22,7 @@ T = TypeVar("T")
 
 # A thread that wants the GIL would otherwise wait for Python's own switch, which takes 5 ms.
 _TURN_SECONDS = 0.0002
+_ARITHMETIC = "streamblr.linalg", "streamblr.summaries", "streamblr.inference"
 
 
 class _Abandoned(BaseException):
@@ -29,18 +33,27 @@ class Background(Generic[T]):
     """`work` must be a pure function of inputs that nothing changes. It starts with `start` or `wait`."""
 
     def __init__(self, work: Callable[[], T]) -> None:
-        self._work = serial_blas(work)
+        self._work = [serial_blas(work)]  # emptied once it is done, which lets go of its inputs
         self._process = 0  # that in which its thread runs
         self._running = threading.Lock()  # held until the thread ends. A plain lock is safe from interrupts.
         self._outcome: list[T] = []
-        self._flags: list[bool] = [False, False]  # whether it is abandoned, and whether its owner waits for its end
+        self.is_awaited = False  # whether its owner has nothing to do but wait for its end
+
+    @classmethod
+    def done(cls, result: T) -> Background[T]:
+        job = cls(lambda: result)
+        job._outcome.append(result)
+        return job
 
     def start(self) -> None:
         if self._process != os.getpid() and not self._outcome:
             running = threading.Lock()
             running.acquire()
-            arguments = self._work, self._outcome, self._flags, running
-            threading.Thread(target=_run, args=arguments, name="streamblr", daemon=True).start()
+            arguments = self._work, self._outcome, weakref.ref(self), running
+            try:
+                threading.Thread(target=_run, args=arguments, name="streamblr").start()
+            except RuntimeError:  # no thread can be had, as at exit, so `result` will do the work
+                running.release()
             self._running, self._process = running, os.getpid()
 
     def wait(self, seconds: float) -> bool:
@@ -55,35 +68,55 @@ class Background(Generic[T]):
     def result(self) -> T:
         """Waits for it. Work that failed or never started is done here, so that its error reaches the caller."""
         if not self._outcome and self._process == os.getpid():
-            self._flags[1] = True
+            self.is_awaited = True
             while not self.wait(0.05):
                 pass
         if not self._outcome:
-            self._outcome.append(self._work())
+            _perform(self._work, self._outcome)
         return self._outcome[0]
 
-    def __del__(self) -> None:
-        self._flags[0] = True
 
+@contextmanager
+def taking_turns(each_turn: Callable[[FrameType], None] = lambda frame: None) -> Iterator[None]:
+    """Within it this thread offers the GIL to others often, at the price of slower Python. A profiler comes first."""
+    turn_ends, is_ours = time.perf_counter() + _TURN_SECONDS, sys.getprofile() is None
 
-def _run(work: Callable[[], T], outcome: list[T], flags: list[bool], running: threading.Lock) -> None:
-    turn_ends = time.perf_counter() + _TURN_SECONDS
-
-    def take_turns(*_: object) -> None:
+    def offer(frame: FrameType, *_: object) -> None:
         nonlocal turn_ends
         if time.perf_counter() > turn_ends:
-            if flags[0]:
-                raise _Abandoned
-            if flags[1]:
-                sys.setprofile(None)
+            each_turn(frame)
             time.sleep(1e-6)
             turn_ends = time.perf_counter() + _TURN_SECONDS
 
     try:
-        sys.setprofile(take_turns)
-        outcome.append(work())
-    except BaseException:
-        pass
+        if is_ours:
+            sys.setprofile(offer)
+        yield
     finally:
-        sys.setprofile(None)
+        if is_ours:
+            sys.setprofile(None)
+
+
+def _perform(work: list[Callable[[], T]], outcome: list[T]) -> None:
+    for function in work[:]:
+        outcome.append(function())
+        work.clear()
+
+
+def _run(
+    work: list[Callable[[], T]], outcome: list[T], job: Callable[[], Background[T] | None], running: threading.Lock
+) -> None:
+    def each_turn(frame: FrameType) -> None:
+        if (owner := job()) is not None and owner.is_awaited:
+            sys.setprofile(None)
+            return
+        # Stopping anywhere but in our own arithmetic could leave another library's lock held.
+        is_safe = frame.f_globals.get("__name__", "").startswith(_ARITHMETIC)
+        if is_safe and (owner is None or not threading.main_thread().is_alive()):
+            raise _Abandoned
+
+    try:
+        with suppress(BaseException), taking_turns(each_turn):  # `result` raises it
+            _perform(work, outcome)
+    finally:
         running.release()

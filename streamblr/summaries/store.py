@@ -196,6 +196,13 @@ class SummaryStore:
 
         return assign
 
+    def frozen_recent(self) -> Summary:
+        return self.recent.copy()
+
+    def settled_with(self, recent: Summary) -> SummaryStore:
+        """A store whose settled rows are these followed by those of `recent`."""
+        return SummaryStore.of(self.forgetting, self.forgetting.joined(self.settled, recent).copy(), self.ties)
+
     def after_settling(self, groups: Which) -> SummaryStore:
         """These groups, with their recent rows among the settled ones."""
         return SummaryStore.of(self.forgetting, self.stored(groups).copy(), self.ties)
