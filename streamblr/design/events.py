@@ -188,8 +188,16 @@ def _parse(design: Design, row: Row, learning: bool, weight: Any) -> Event:
     missing = stated_missing(settings.missing_values)
     missing_levels = None if settings.missing_values is None else missing
     numbers: dict[Any, Any] = {}
+    plain = None if missing.numbers else Kind.NUMBER  # the kind whose usable floats need no further look
     for name, column in (design.modelled if learning else design.inputs).items():
-        if column.width:
+        if (
+            column.kind is plain
+            and not column.width
+            and type(value := row.get(name)) is float
+            and abs(value) <= LARGEST
+        ):
+            numbers[name] = value
+        elif column.width:
             value = _value(row, name)
             if kinds.column_of_value(value) != column:
                 raise DataError(f"{name!r} must be a list of {column.width} numbers, not {value!r:.60}.")

@@ -292,3 +292,7 @@ def from_state(state: dict[str, Any]) -> pa.Array:
     column = pa.Array.from_buffers(TEXT, len(state["offsets"]) - 1, parts)
     column.validate(full=True)
     return column
+
+
+def texts_from_state(state: dict[str, Any]) -> list[str]:
+    return list(from_state(state).cast(TEXT).to_pylist())

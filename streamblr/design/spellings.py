@@ -7,7 +7,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
+from streamblr.design import key_labels
 from streamblr.design.events import Event
 from streamblr.design.labels import Apart, FromValue, identity, is_value, kept_apart
 from streamblr.design.terms import Design
@@ -43,3 +45,23 @@ def respelled(
                 brought[number] = text
     apart = [kept_apart(factor, own) for factor, own in texts.items() if len(own) > 1]
     return frozenset().union(*apart), brought
+
+
+def spellings_to_state(spellings: EventSpellings) -> list[dict[str, Any]]:
+    """As arrays for each factor, since a large key may have millions."""
+    columns: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for (factor, shared), text in spellings.items():
+        columns[factor][0].append(shared)
+        columns[factor][1].append(text)
+    return [
+        {"factor": factor, "labels": [key_labels.to_state(key_labels.of_texts(texts)) for texts in both]}
+        for factor, both in columns.items()
+    ]
+
+
+def spellings_from_state(state: list[dict[str, Any]]) -> EventSpellings:
+    return {
+        (own["factor"], shared): text
+        for own in state
+        for shared, text in zip(*map(key_labels.texts_from_state, own["labels"]), strict=True)
+    }

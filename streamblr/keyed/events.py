@@ -75,7 +75,7 @@ class KeyedEvents:
 
     @classmethod
     def from_state(cls, state: dict[str, Any], keys: Keys) -> KeyedEvents:
-        texts = list(map(str, key_labels.from_state(state["levels"]).to_pylist()))
+        texts = key_labels.texts_from_state(state["levels"])
         events = cls(keys, array("d", state["numbers"].astype(float).tobytes()), texts)
         if len(texts) != events.count * events._factors:
             raise ValueError("the events' levels do not fit their numbers")

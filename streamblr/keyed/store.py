@@ -17,7 +17,7 @@ from streamblr.design.events import Event, require_few_new, require_no_measureme
 from streamblr.design.keyed_rows import KeyedRows, Parts, appended
 from streamblr.design.labels import Apart
 from streamblr.design.named_summary import NamedSummary, Skipped
-from streamblr.design.spellings import EventSpellings, respelled
+from streamblr.design.spellings import EventSpellings, respelled, spellings_from_state, spellings_to_state
 from streamblr.design.terms import Design, Level
 from streamblr.groups.store import GroupStore
 from streamblr.inference.mixed.kernels import load_kernels
@@ -59,14 +59,13 @@ class KeyedStore:
         return self.epoch.to_state() | {
             "skipped": self.skipped.to_state(),
             "apart": sorted(self.apart),
-            "from_events": [[*number, text] for number, text in self.from_events.items()],
+            "from_events": spellings_to_state(self.from_events),
         }
 
     @classmethod
     def from_state(cls, state: dict[str, Any], design: Design) -> KeyedStore:
         epoch = Epoch.from_state(state, design, frozenset(map(tuple, state["apart"])))
-        from_events = {(factor, shared): text for factor, shared, text in state["from_events"]}
-        return cls(epoch, Skipped.from_state(state["skipped"]), from_events)
+        return cls(epoch, Skipped.from_state(state["skipped"]), spellings_from_state(state["from_events"]))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return KeyedStore.from_state, (self.to_state(), self.design)

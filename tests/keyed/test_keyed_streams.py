@@ -194,6 +194,7 @@ def test_a_number_finds_its_level_however_it_is_written():
     assert_close(model.mean, whole.mean)
     model.update_table(pd.DataFrame({"user": ["250", "250.0"], "x": 0.0, "y": [9.0, -9.0]}))
     model.update_many([{"user": "260", "x": 0, "y": 1}])
+    model = pickle.loads(pickle.dumps(model))
     model.update_many([{"user": "260.0", "x": 0, "y": 1}])
     assert model.names[-4:] == ["user=250", "user=250.0", "user=260", "user=260.0"]
 
