@@ -7,7 +7,7 @@ import json
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -210,7 +210,7 @@ class Model(Results):
         batches = Batches.of(table, self.settings.missing_values)
         design = self.design or Design.resolve(self.settings, batches.features(), batches.describe)
         rows = frames.summarise(design, batches)
-        with self._setting({} if metadata is None else metadata):
+        with nullcontext() if metadata is None else self._setting(metadata):
             self.absorb(design, rows, batches.name)
 
     def absorb(self, design: Design, rows: SteppedSummary, source: str) -> None:

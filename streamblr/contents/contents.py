@@ -50,7 +50,7 @@ class Contents:
         self._branches: tuple[object, str, str | None] | None = None  # a process, its branch for files and its run's
         self._behind = False  # whether the store of a windowed model has yet to follow the parts
         self.latest = max((part.latest for part in ledger.parts), default=-math.inf)
-        self._reached = -math.inf  # a time that the model is known to have had
+        self._reach = -math.inf  # up to which times are known to be no leap into the future
         self._adopt(store)
 
     def _adopt(self, store: Store | None) -> None:
@@ -80,7 +80,7 @@ class Contents:
         """With no run open."""
 
         def assign() -> None:
-            self.ledger, self._reached = ledger or self.ledger, -math.inf
+            self.ledger, self._reach = ledger or self.ledger, -math.inf
             self.ledger.parts, self.latest = parts, max([part.latest for part in parts], default=-math.inf)
             self._adopt(store)
 
@@ -258,16 +258,19 @@ class Contents:
 
     def first_leap(self, design: Design, stretches: future.Stretches) -> future.Stretch | None:
         """The first of these times that would erase the model, or the rows that come with it."""
-        if not stretches or max(stretch.last for stretch in stretches) <= future.reach(design, self._reached):
+        if not stretches or self.settings.allow_future:
+            return None
+        self._reach = max(self._reach, future.reach(design))
+        if max(stretch.last for stretch in stretches) <= self._reach:
             return None
         # That takes a look at every group, so it is left until a time is in doubt.
-        self._reached = self.latest if self.settings.window or self.learned is None else self.learned.latest_time
-        return future.first_leap(design, self._reached, stretches)
+        latest = self.latest if self.settings.window or self.learned is None else self.learned.latest_time
+        self._reach = future.reach(design, latest)
+        return future.first_leap(design, latest, stretches)
 
     def leap_among(self, design: Design, events: Sequence[Event]) -> future.Stretch | None:
-        limit = future.reach(design, self._reached)
         for event in events:
-            if event.time > limit:
+            if event.time > self._reach:
                 times = {event.time for event in events if event.weight > 0}
                 return self.first_leap(design, tuple(future.Stretch(time, time) for time in times))
         return None

@@ -32,6 +32,10 @@ class BadRowError(DataError):
     """The fault lies in single rows, and the rest of the input could be read without them."""
 
 
+class UnendedRowError(BadRowError):
+    """A last line without a line end, which may be bad only because it is still being written."""
+
+
 class MostlyBadError(DataError):
     """Too many rows of one input are bad for the fault to lie in single rows."""
 

@@ -33,7 +33,7 @@ _MOST_HELD_BYTES = 32 << 20
 def follow(checkpointer: Checkpointer, pipe: Pipe, threads: int | None) -> None:
     """Until the pipe ends, or else raises Stopped. Whatever came whole before a stop or a bad row is counted."""
     arrivals, threads = Arrivals(pipe.stream, checkpointer.stop), threads or default_threads()
-    checkpointer.counts.read = 1
+    checkpointer.counts.read, is_stopped = 1, False
     with ThreadPoolExecutor(threads, "streamblr") as pool, reading(pipe.path):
         intake = Intake(checkpointer, pipe, pool, threads)
         try:
@@ -42,9 +42,12 @@ def follow(checkpointer: Checkpointer, pipe: Pipe, threads: int | None) -> None:
             else:
                 _follow_text(pipe.path, arrivals, intake)
         except Interrupted:
-            raise Stopped from None
+            is_stopped = True
         finally:
             intake.flush()
+    if is_stopped:
+        checkpointer.refuse_mostly_missing()  # which would otherwise keep the rows from being saved, in silence
+        raise Stopped
     counts = checkpointer.counts
     checkpointer.refuse_mostly_bad(pipe.path, counts.bad, counts.rows + counts.skipped + counts.filtered, is_whole=True)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from streamblr.design.bad_rows import BadRowError, UnendedRowError
 from streamblr.design.chunks import Chunk
 from streamblr.design.steps import SteppedSummary
 from streamblr.design.terms import Design
@@ -87,7 +88,12 @@ class UnitTask:
             return chunk
 
         chunks = map(checked, unit.chunks(file))
-        rows = SteppedSummary.of(self.design, chunks, self.threads, digest=file is not None)
+        try:
+            rows = SteppedSummary.of(self.design, chunks, self.threads, digest=file is not None)
+        except BadRowError as error:
+            if tail is Tail.NONE:
+                raise
+            raise UnendedRowError(str(error)) from None
         return TaskResult(rows, digest, stop, unit.cursor, tail)
 
 

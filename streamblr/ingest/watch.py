@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from streamblr.design.bad_rows import BadRowError, MostlyBadError
+from streamblr.design.bad_rows import BadRowError, MostlyBadError, UnendedRowError
 from streamblr.design.future import FutureTimeError
 from streamblr.errors import DataError
 from streamblr.ingest.pipeline import Pipeline
@@ -17,13 +17,17 @@ from streamblr.io.unreadable import Unreadable
 _POLL_SECONDS = 0.5
 # A file is tried once it has been still for this long, or has kept changing for the second, as a log does.
 _STILL_SECONDS, _PATIENCE_SECONDS = 1.0, 5.0
-# A file that fails within this time of its last change is tried again, and does not end the run, unless the
-# fault is in a whole row, which no further writing can mend.
+# A file that fails within this time of its last change is tried again, and does not end the run.
 _WRITING_SECONDS = 60.0
 
 
 def _may_be_unfinished(file: File) -> bool:
     return time.time() - file.modified < _WRITING_SECONDS
+
+
+def _is_beyond_mending(error: DataError) -> bool:
+    """Whether the fault is in whole rows, which no further writing changes."""
+    return isinstance(error, BadRowError | FutureTimeError | MostlyBadError) and not isinstance(error, UnendedRowError)
 
 
 def watch(pipeline: Pipeline, find: Callable[[], tuple[Found, list[File]]]) -> None:
@@ -64,7 +68,7 @@ def watch(pipeline: Pipeline, find: Callable[[], tuple[Found, list[File]]]) -> N
             if (
                 file is None
                 or not checkpointer.may_save
-                or isinstance(error, BadRowError | FutureTimeError | MostlyBadError)
+                or _is_beyond_mending(error)
                 or not (isinstance(error, Unreadable) or _may_be_unfinished(file))
             ):
                 raise

@@ -1,15 +1,15 @@
 """With `skip_bad_rows`, a fit equals the fit on the clean file. Without it, the first bad row is named."""
 
 import json
-import logging
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_identical, assert_same, write
+from support import assert_identical, assert_same, wait_for, write
 
 import streamblr
 from streamblr.checks.verify import verify
@@ -24,7 +24,7 @@ CLEAN = {
 CELLS = [("2", "oops", "a", "1"), ("2", "1e999", "a", "1"), ("2", "1", "new", "-1"), ("0", "1", "new", "1")]
 CELLS += [("2", "1", "z" * 1_001, "1"), ("one", "two", "a", "1")]
 BAD = {
-    "csv": [b"1,2", b"1,2,a,1,n,6", b'1,2,"a,1,n', b"1,2,\xff,1,n", b"1,2,a,1,\xe9", b"\0junk"]
+    "csv": [b"1,2", b"1,2,a,1,n,6", b'1,2,"a,1,n', b"1,2,\xff,1,n", b"1,2,a,1,\xe9", b"\0\0\0"]
     + [",".join([*cells, "n"]).encode() for cells in CELLS],
     "jsonl": [b'{"y": 1, "x', b"[1]", b'{"y":1,"y":2}', b'{"y":1,"k":"\xff"}', b'{"y":1}{"y":2}', b'{"y": one}']
     + [json.dumps(dict(zip("yxkw", cells, strict=True))).encode() for cells in CELLS],
@@ -123,9 +123,14 @@ def test_a_cell_in_a_row_that_is_filtered_out_is_no_fault(tmp_path, skip):
 
 def test_a_bad_line_ends_a_watch_at_once(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("streamblr.ingest.watch._STILL_SECONDS", 0)
-    caplog.set_level(logging.WARNING)
-    path, stop = saved(tmp_path / "log.csv", [*CLEAN["csv"], b"1,2"]), threading.Event()
-    (timer := threading.Timer(20, stop.set)).start()
-    with pytest.raises(streamblr.DataError, match=r"line 42 has 2 fields.*skip_bad_rows=True"):
-        streamblr.fit(path, watch=True, stop=stop, **MODEL)
-    timer.cancel()
+    (path := tmp_path / "log.csv").write_text("x,y\n1,2\n2,0")
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(streamblr.fit, path, formula="log(y) ~ x", watch=True, stop=(stop := threading.Event()))
+        try:
+            wait_for(lambda: "Waiting for" in caplog.text, 30)  # that line may be only half written
+            with path.open("a") as log:
+                log.write(".5\n3\n")
+            with pytest.raises(streamblr.DataError, match=r"line 4 has 1 field.*skip_bad_rows=True"):
+                run.result(30)
+        finally:
+            stop.set()

@@ -3,12 +3,14 @@
 import csv
 import io
 import random
+from itertools import pairwise
 
 import pytest
 
-from streamblr.design.columns import Kind
+from streamblr.design.columns import Column, Kind
 from streamblr.errors import DataError
 from streamblr.io.text import TextOptions, TextTable, stream
+from streamblr.io.text.arriving import ArrivingText
 
 COLUMNS = {"y": Kind.NUMBER, "c": None}
 
@@ -134,3 +136,16 @@ def test_an_array_that_shows_late():
     table = table_of('{"y": 1}\n' * 20 + '{"v": [1, 2]}\n' + '{"y": 1}\n' * 20)
     found = [row["v"] for _, row in rows(table.pieces({"v": Kind.NUMBER}))]
     assert found == [None] * 20 + [[1, 2]] + [None] * 20
+
+
+@given(st.lists(st.sampled_from(["\n", "\r", "\r\n"]), min_size=4, max_size=4), st.sets(st.integers(1, 45)))
+def test_text_that_arrives_in_any_blocks_gives_the_same_rows_and_lines(ends, cuts):
+    data = "".join(map("".join, zip(["y,c", '1,"a\nb"', "2,é", '3,"x,""y"""'], ends, strict=True))).encode()
+    text, found = ArrivingText("pipe", {}), []
+    for start, end in pairwise([0, *sorted(cuts), 100]):
+        if text.extend(data[start:end], is_last=end == 100):
+            text.read_as({"y": Column(Kind.NUMBER), "c": None}, None)
+        while text.head_lines and (arrived := text.take()):
+            for chunk in arrived.unit.chunks():
+                found += [(chunk.locate(i), *row.values()) for i, row in enumerate(chunk.table.to_pylist())]
+    assert found == [("line 2", 1, "a\nb"), ("line 4", 2, "é"), ("line 5", 3, 'x,"y"')]

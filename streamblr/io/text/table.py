@@ -53,7 +53,8 @@ class TextTable:
         self._stream = TextStream(open_stream, name, options, reopenable)
         head = self._stream.head
         text = decode(as_utf8(head) if options.skip_bad_rows and not is_utf8(head) else head, name, 1)
-        if text.count("\0", 0, 100) > 1:
+        start = text[:100].partition("\n")[0] if options.skip_bad_rows else text[:100]  # a later line may be only bad
+        if start.count("\0") > 1:
             raise DataError(f"{name} is not a text table. If it is UTF-16, give `encoding='utf-16'`.")
         self._format: Delimited | JsonLines
         if _JSON.match(text):
