@@ -26,22 +26,30 @@ LARGEST_FOR_FILES = MOST_BYTES // 4
 _MOST_OF_FILES, _MOST_OF_RUNS = 512, 128
 # So many parts of files keep each under a twentieth of the bytes. There are more only while they are small together.
 _ENOUGH, _SMALL_BYTES = 48, 4 << 20
-_LABEL_BYTES = 16
+_STORED_BYTES = 8  # for each number of an array, whatever its type
+
+
+def _is_nested(state: Any) -> bool:
+    """Whether it is a list of anything but labels."""
+    return isinstance(state, list) and bool(state) and not isinstance(state[0], str | tuple)
 
 
 def _bytes_in(state: Any) -> int:
+    """As a checkpoint stores it, at most."""
     if isinstance(state, dict):
         return sum(map(_bytes_in, state.values()))
+    if _is_nested(state):
+        return sum(map(_bytes_in, state))
     if isinstance(state, list):
-        return sum(map(_bytes_in, state)) if state and isinstance(state[0], dict | list) else _LABEL_BYTES * len(state)
-    return int(getattr(state, "nbytes", 0))
+        return len(str(state))
+    return _STORED_BYTES * state.size if isinstance(state, np.ndarray) else int(getattr(state, "nbytes", 0))
 
 
 def _copied(state: Any) -> Any:
     """A loaded array is a view that keeps the whole checkpoint in memory."""
     if isinstance(state, dict):
         return {name: _copied(value) for name, value in state.items()}
-    if isinstance(state, list) and state and isinstance(state[0], dict | list):
+    if _is_nested(state):
         return list(map(_copied, state))
     return state.copy() if isinstance(state, np.ndarray) else state
 

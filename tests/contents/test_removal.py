@@ -107,6 +107,18 @@ def test_parts_keep_to_their_bytes_and_a_model_without_them_reads_everything(tmp
     assert_same(model, streamblr.fit(paths[1:], formula=formula), 1e-11)
 
 
+@pytest.mark.parametrize("options", [{"formula": "y ~ x + (1 | k)"}, {"formula": "y ~ x", "by": "k", "ridge": 1}])
+def test_the_bound_on_parts_holds_for_the_checkpoint_of_a_model_with_many_keys(tmp_path, monkeypatch, options):
+    for number in range(8):
+        save(tmp_path / f"data/{number}.parquet", day(number, 3000).assign(k=np.arange(3000)))
+    sizes = []
+    for most in 0, 500_000:
+        monkeypatch.setattr(parts, "MOST_BYTES", most)
+        streamblr.fit(tmp_path / "data", checkpoint=tmp_path / f"{most}.blr", **options)
+        sizes.append((tmp_path / f"{most}.blr").stat().st_size)
+    assert 100_000 < sizes[1] - sizes[0] <= 510_000
+
+
 def test_a_needed_file_that_is_gone_is_named_and_nothing_changes(tmp_path, monkeypatch):
     monkeypatch.setattr(parts, "_MOST_OF_FILES", 1)
     paths = [save(tmp_path / f"{i}.parquet", day(i)) for i in range(3)]
