@@ -6,6 +6,8 @@ import random
 from itertools import pairwise
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from streamblr.design.columns import Column, Kind
 from streamblr.errors import DataError
