@@ -28,7 +28,7 @@ from streamblr.keyed import forms
 from streamblr.keyed.forms import Store
 from streamblr.ledger import history
 from streamblr.ledger.entries import Ledger
-from streamblr.ledger.parts import Member, Part, Parts, fused
+from streamblr.ledger.parts import Member, Part, Parts, as_one
 from streamblr.ledger.rereading import Reader
 from streamblr.linalg.arrays import Array
 from streamblr.runtime.interrupts import finish
@@ -81,7 +81,9 @@ class Contents:
 
         def assign() -> None:
             self.ledger, self._reach = ledger or self.ledger, -math.inf
-            self.ledger.parts, self.latest = parts, max([part.latest for part in parts], default=-math.inf)
+            self.ledger.parts = parts
+            if self.settings.window:
+                self.latest = max([part.latest for part in parts], default=-math.inf)
             self._adopt(store)
 
         finish(assign)
@@ -169,7 +171,7 @@ class Contents:
         place = next((i for i, part in enumerate(parts) if run.branch in part.members), None)
         if place is not None:
             member = Member(count, max(own.latest, parts[place].members[run.branch].latest))
-            own = fused((parts[place], replace(own, members={run.branch: member})), [0, 1], bounds.join)[0]
+            own = as_one((parts[place], replace(own, members={run.branch: member})), bounds.join)
             parts = parts[:place] + parts[place + 1 :]
         ledger = copy.copy(ledger)
         ledger.parts, ledger.history = bounds.with_run(parts, own), {**ledger.history, run.branch: count}

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
 
 from streamblr.design.labels import Apart
-from streamblr.design.named_summary import NamedSummary
+from streamblr.design.named_summary import NamedSummary, Skipped, levels_from_state
 from streamblr.design.steps import SteppedSummary
 from streamblr.design.terms import Design
 from streamblr.errors import DataError
@@ -17,8 +17,10 @@ from streamblr.keyed import forms
 from streamblr.keyed.forms import Store
 from streamblr.ledger.parts import LARGEST_FOR_FILES, MOST_BYTES, Bounds, Member, Packed, Part
 from streamblr.summaries import large
+from streamblr.summaries.summary import Summary
 
 WHOLE = "The model"
+_MOST_BYTES_AT_ONCE, _NONE = 1 << 20, Skipped().to_state()
 
 
 def unpacked(design: Design, packed: Packed) -> NamedSummary:
@@ -27,10 +29,28 @@ def unpacked(design: Design, packed: Packed) -> NamedSummary:
     return rows if rows.rows else NamedSummary.empty(design, rows.skipped)
 
 
-def _joined(design: Design, earlier: Packed, later: Packed) -> Packed | None:
-    rows = unpacked(design, earlier)
+def _at_once(design: Design, each: Sequence[Packed]) -> NamedSummary | None:
+    """Many small summaries of one regression over the same columns, which take one factorisation together."""
+    first, states = each[0].state, [packed.state for packed in each]
+    is_small = len(each) > 2 and sum(packed.nbytes for packed in each) <= _MOST_BYTES_AT_ONCE
+    if (
+        not is_small
+        or design.settings.forgetting
+        or any(s["keys"] != [""] or s["levels"] != first["levels"] for s in states)
+    ):
+        return None
+    stack = Summary.stack([Summary.from_state(state["summary"])[0] for state in states])
+    skipped = sum((Skipped.from_state(state["skipped"]) for state in states if state["skipped"] != _NONE), Skipped())
+    return NamedSummary([""], levels_from_state(first["levels"]), stack.total(), skipped)
+
+
+def _joined(design: Design, each: Sequence[Packed]) -> Packed | None:
+    if (rows := _at_once(design, each)) is not None:
+        return Packed.of(rows.to_state())
+    rows = unpacked(design, each[0])
     try:
-        rows.absorb(design, unpacked(design, later), WHOLE)
+        for later in each[1:]:
+            rows.absorb(design, unpacked(design, later), WHOLE)
     except DataError:  # groups that events have given levels of their own may not fit over the levels of them all
         if design.settings.window:
             raise

@@ -6,7 +6,7 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from typing import NamedTuple
 
 from streamblr.contents.packing import bounds_of, part_of
@@ -19,7 +19,7 @@ from streamblr.groups.store import GroupStore
 from streamblr.inference.schedule import is_wide
 from streamblr.keyed.forms import Store
 from streamblr.ledger import history
-from streamblr.ledger.parts import Member, Part, Parts
+from streamblr.ledger.parts import Member, Part, Parts, as_one
 from streamblr.runtime.background import Background
 from streamblr.runtime.interrupts import finish
 
@@ -35,7 +35,7 @@ def _followed_by(design: Design, branch: str, pieces: Parts, rows: SteppedSummar
     join = bounds_of(design).join
     pieces = (*pieces, part_of(design, {branch: Member(0, rows.latest)}, rows, frozenset(), False))
     while len(pieces) > 1 and 2 * pieces[-1].nbytes >= pieces[-2].nbytes:
-        pieces = (*pieces[:-2], pieces[-2].followed_by(pieces[-1], join))
+        pieces = (*pieces[:-2], as_one(pieces[-2:], join))
     return pieces
 
 
@@ -132,6 +132,5 @@ class Run:
         member = Member(self.count(store), max((piece.latest for piece in pieces), default=-math.inf))
         if not pieces:
             return Part({self.branch: member}, None if self.log is None else {}, False)
-        join = bounds_of(self.design).join
-        whole = reduce(lambda part, later: part.followed_by(later, join), pieces)
+        whole = as_one(pieces, bounds_of(self.design).join)
         return replace(whole, members={self.branch: member}, apart=store.apart - self._apart)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -35,9 +35,9 @@ def _unpacked(packed: Packed) -> Summary:
     return Summary.from_state(packed.state["summary"])
 
 
-def _joined(forgetting: Forgetting, earlier: Packed, later: Packed) -> Packed:
-    some = [packed for packed in (earlier, later) if packed.state["keys"]]
-    return _packed(forgetting.joined(*map(_unpacked, some))) if len(some) == 2 else (*some, earlier)[0]
+def _joined(forgetting: Forgetting, each: Sequence[Packed]) -> Packed:
+    some = [packed for packed in each if packed.state["keys"]]
+    return _packed(reduce(forgetting.joined, map(_unpacked, some))) if some else each[0]
 
 
 def _followed_by(

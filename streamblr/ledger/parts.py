@@ -9,9 +9,9 @@ read again. A part may also have no summary: a model's only part needs none, and
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -24,8 +24,12 @@ MOST_BYTES = 60 << 20
 # The summary of some files is not kept above this size, since so few such parts would spare no reading.
 LARGEST_FOR_FILES = MOST_BYTES // 4
 _MOST_OF_FILES, _MOST_OF_RUNS = 512, 128
-# So many parts of files keep each under a twentieth of the bytes. There are more only while they are small together.
-_ENOUGH, _SMALL_BYTES = 48, 4 << 20
+# So many parts of files keep each under a twentieth of the bytes. There are more only while all are small together.
+_ENOUGH, _SMALL_BYTES = 64, 4 << 20
+# Parts of files that are too many are fused until so many are left, since fusing many at once is far quicker.
+_FUSED_TO = 48
+# Among many parts, the bounds are looked at only after so many more that are this tiny.
+_LOOK_EVERY, _TINY_BYTES = 16, 1 << 14
 _STORED_BYTES = 8  # for each number of an array, whatever its type
 
 
@@ -65,8 +69,8 @@ class Packed(NamedTuple):
         return cls(state, _bytes_in(state))
 
 
-# The summary of the rows of both, or None if that would pass a limit.
-Join = Callable[[Packed, Packed], Packed | None]
+# The summary of the rows of two or more, in turn, or None if that would pass a limit.
+Join = Callable[[Sequence[Packed]], Packed | None]
 
 
 class Member(NamedTuple):
@@ -102,16 +106,6 @@ class Part:
         steps = {step: packed for step, packed in (self.steps or {}).items() if step >= first}
         return replace(self, steps=steps, left=max(self.left, *gone))
 
-    def followed_by(self, later: Part, join: Join) -> Part:
-        steps: dict[int, Any] | None = None
-        if self.steps is not None and later.steps is not None:
-            shared = {
-                step: join(packed, later.steps[step]) for step, packed in self.steps.items() if step in later.steps
-            }
-            steps = {**self.steps, **later.steps, **shared} if all(shared.values()) else None
-        members, of_files = {**self.members, **later.members}, self.of_files and later.of_files
-        return Part(members, steps, of_files, self.apart | later.apart, max(self.left, later.left))
-
     def to_state(self) -> dict[str, Any]:
         steps = None if self.steps is None else [[step, *packed] for step, packed in self.steps.items()]
         state = {"members": self.members, "steps": steps, "of_files": self.of_files}
@@ -131,14 +125,29 @@ def members_of(parts: Iterable[Part]) -> dict[str, Member]:
     return {name: member for part in parts for name, member in part.members.items()}
 
 
+def as_one(parts: Sequence[Part], join: Join) -> Part:
+    steps: dict[int, Any] | None = None
+    if all(part.steps is not None for part in parts):
+        by_step = defaultdict(list)
+        for part in parts:
+            for step, packed in (part.steps or {}).items():
+                by_step[step].append(packed)
+        steps = {step: own[0] if len(own) == 1 else join(own) for step, own in by_step.items()}
+        steps = steps if all(steps.values()) else None
+    apart, left = frozenset().union(*(part.apart for part in parts)), max(part.left for part in parts)
+    return Part(members_of(parts), steps, all(part.of_files for part in parts), apart, left)
+
+
 def fused(parts: Parts, places: Sequence[int], join: Join) -> Parts:
     """With the parts at these ascending places as one, in the place of the first."""
-    whole = reduce(lambda part, later: part.followed_by(later, join), (parts[i] for i in places))
-    rest = list(parts)
-    for i in reversed(places[1:]):
-        del rest[i]
-    rest[places[0]] = whole
-    return tuple(rest)
+    return _grouped(parts, [places], join)
+
+
+def _grouped(parts: Parts, groups: Iterable[Sequence[int]], join: Join) -> Parts:
+    rest = dict(enumerate(parts))
+    for places in groups:
+        rest[places[0]] = as_one([parts[places[0]], *map(rest.pop, places[1:])], join)
+    return tuple(rest.values())
 
 
 @dataclass(frozen=True)
@@ -151,15 +160,19 @@ class Bounds:
 
     def applied(self, parts: Parts, reserved: int = 0) -> Parts:
         """`reserved` bytes are for a run that is not among the parts yet."""
+        if len(parts) > _ENOUGH and len(parts) % _LOOK_EVERY and parts[-1].nbytes < _TINY_BYTES and not reserved:
+            return parts
         while True:
             files = [i for i, part in enumerate(parts) if part.of_files]
             nbytes, others = sum([part.nbytes for part in parts]), len(parts) - len(files)
             if self.windowed and nbytes > _SMALL_BYTES:
                 nbytes -= self._window_bytes(parts)
             too_large = nbytes > max(MOST_BYTES - reserved, 0)
-            crowded = len(files) > (_MOST_OF_FILES if nbytes <= _SMALL_BYTES else _ENOUGH)
-            if (crowded or too_large) and (pair := self._smallest_neighbours(parts, files)):
-                parts = fused(parts, pair, self.join)
+            most = _MOST_OF_FILES if nbytes <= _SMALL_BYTES else _ENOUGH
+            crowded = len(files) > most
+            count = len(files) - min(most, _FUSED_TO) if crowded else int(too_large)
+            if count and (groups := self._neighbours_to_fuse(parts, files, count)):
+                parts = _grouped(parts, groups, self.join)
             elif too_large and not self.windowed and any(parts[i].nbytes for i in files):
                 parts = _without_summary(parts, max(files, key=lambda i: parts[i].nbytes))
             elif (too_large or crowded or others > _MOST_OF_RUNS) and (pair := self._oldest_runs(parts)):
@@ -178,9 +191,16 @@ class Bounds:
         steps = sorted((packed.nbytes, step) for part in parts for step, packed in (part.steps or {}).items())
         return sum({step: nbytes for nbytes, step in steps}.values())
 
-    def _smallest_neighbours(self, parts: Parts, files: list[int]) -> tuple[int, int] | None:
-        sizes = [(parts[a].size + parts[b].size, a, b) for a, b in pairwise(files) if b == a + 1 or not self.ordered]
-        return min(sizes)[1:] if sizes else None
+    def _neighbours_to_fuse(self, parts: Parts, files: list[int], count: int) -> list[list[int]]:
+        """The groups that are left when, so many times, the two smallest neighbours become one."""
+        groups, sizes = [[i] for i in files], np.array([parts[i].size for i in files], float)
+        barred = np.where(self.ordered & (np.diff(files) > 1), np.inf, 0.0)
+        for _ in range(min(count, int((barred == 0).sum()))):
+            i = int((sizes[:-1] + sizes[1:] + barred).argmin())
+            groups[i] += groups.pop(i + 1)
+            sizes[i + 1] += sizes[i]
+            sizes, barred = np.delete(sizes, i), np.delete(barred, i)
+        return [group for group in groups if len(group) > 1]
 
     def _oldest_runs(self, parts: Parts) -> tuple[int, int] | None:
         """A recent run may still be growing in another copy, and can be replaced only while it stands alone."""

@@ -87,7 +87,7 @@ def test_one_day_of_365_rereads_little_and_parts_stay_small(tmp_path, monkeypatc
         save(tmp_path / f"data/{number:03}.parquet", day(number, 10 + number % 7))
     streamblr.fit(tmp_path / "data", formula=FORMULA, checkpoint=tmp_path / "m.blr")
     model = streamblr.load(tmp_path / "m.blr")
-    assert len(model.ledger.parts) <= 48
+    assert len(model.ledger.parts) <= 80
     assert max(part.size for part in model.ledger.parts) < 0.05 * sum(entry.size for entry in model.ledger.entries)
     opened, plain = [], Reader.open
     monkeypatch.setattr(Reader, "open", lambda reader, file: opened.append(file.path) or plain(reader, file))
