@@ -14,6 +14,8 @@ from streamblr.server.bodies import refusal
 from streamblr.server.metrics import REASON, Metrics
 
 _PUBLIC = ("/health", "/docs", "/openapi.json")
+# In a request's scope: whether it lacks the token that the server asks for.
+STRANGER = "streamblr.stranger"
 
 
 def is_loopback(address: str) -> bool:
@@ -41,9 +43,10 @@ class Guard:
             # A web page can point its own name at loopback, but cannot hide that name. Nor can it know a token.
             if not _names_this_machine(host):
                 return 403, "The Host header must be localhost or a loopback address. Other names need a token."
-        elif scope["path"] not in _PUBLIC:
+        else:
             scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
-            if not (hmac.compare_digest(given.strip(), self._token) and scheme.lower() == b"bearer"):
+            scope[STRANGER] = not (hmac.compare_digest(given.strip(), self._token) and scheme.lower() == b"bearer")
+            if scope[STRANGER] and scope["path"] not in _PUBLIC:
                 return 401, "Send the server's token in the header 'Authorization: Bearer TOKEN'."
         if (origin := headers.get(b"origin")) is not None and origin.partition(b"://")[2] != host:
             return 403, "Requests from a web page of another Origin are refused."

@@ -27,6 +27,7 @@ from streamblr.server import bodies
 from streamblr.server.bodies import Limits, Refusal, read, refusal, reply
 from streamblr.server.child import Child
 from streamblr.server.columns import example_row, row_schema
+from streamblr.server.guard import STRANGER
 from streamblr.server.metrics import CONTENT_TYPE, REASON, Metrics
 from streamblr.server.replica import Replica
 from streamblr.server.store import Store
@@ -230,7 +231,11 @@ def application(source: Store | Replica, limits: Limits, metrics: Metrics, rewor
 
     schema = app.openapi()
     schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
-    app.openapi = lambda: _with_columns(schema, source.model)  # type: ignore[method-assign]
+
+    @app.get("/openapi.json", include_in_schema=False)
+    async def described(request: Request) -> Response:
+        return reply(schema if request.scope.get(STRANGER) else _with_columns(schema, source.model))
+
     # The router tries the routes in order, and FastAPI's pages of documentation come first.
     app.router.routes.sort(key=lambda route: not isinstance(route, APIRoute))
     return app

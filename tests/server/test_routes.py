@@ -133,6 +133,7 @@ def test_a_token_and_a_model_with_every_option(serve, tmp_path):
     server, headers = serve(path, env={"STREAMBLR_TOKEN": "sesame"}), {"Authorization": "Bearer sesame"}
     assert server.call("/health")[0] == 200
     assert server.put(path.read_bytes())[0] == 401
+    assert ["city" in str(server.call("/openapi.json", headers=given)[1]) for given in ({}, headers)] == [False, True]
     assert server.call("/summary")[0] == server.call("/metrics", headers={"Authorization": "Bearer s"})[0] == 401
     more = [{"y": 1.0 + i, "z": i % 5, "shop": i % 2, "W": 1 + i % 4, "t": f"2025-01-01T10:{i:02}"} for i in range(60)]
     data = [row | extra for row, extra in zip(rows(60), more, strict=True)]
