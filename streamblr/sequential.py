@@ -8,29 +8,27 @@ from __future__ import annotations
 import copy
 import math
 import os
-import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial, reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from streamblr.errors import DataError, UndeterminedError, UsageError, names_unknown_arguments
+from streamblr.errors import UsageError, names_unknown_arguments
 from streamblr.inference import matrices
 from streamblr.inference.abridged import Abridged
-from streamblr.inference.cells import DONE, EXPIRED, ON_REQUEST, REFUSED, UNDER_WAY, UNPREPARED, WOKEN
+from streamblr.inference.cells import DONE, UNPREPARED
 from streamblr.inference.layout import NUMERIC, Layout
+from streamblr.inference.learner import Learner
 from streamblr.inference.mixed.kernels import load_kernels
 from streamblr.inference.penalty import Penalty, Unseen
 from streamblr.inference.population.population import Population
 from streamblr.inference.posterior import Posterior
 from streamblr.inference.prediction import Prediction
 from streamblr.inference.priors import Prior, Stated
-from streamblr.inference.renewal import Renewal, Row
+from streamblr.inference.renewal import Row
 from streamblr.inference.results import Results, Seed, by_target, generator
-from streamblr.inference.schedule import MATURE, rows_of_renewal
 from streamblr.inference.solver import Solver
 from streamblr.ledger.arrays import ArrayLedger
 from streamblr.ledger.history import process
@@ -53,12 +51,11 @@ else:  # they load Numba, which a fit on blocks does without
 _ARRAY, _FLOAT, _NO_TIME = np.ndarray, np.dtype(np.float64), math.nan
 _PLAIN = frozenset([float, int, bool, np.float64, np.float32, np.int64])
 _MOST_FEATURES = 32_768
-_SETTLINGS_BEFORE_REFRESHING = 4
 _MOST_SPARE_GROUPS = 1_024
 _FIRST = slice(0, 1)
 _EVERY = -1
 _new = tuple.__new__
-State = tuple[SummaryStore, Solver, int, ArrayLedger | None, "Renewal[SequentialPosterior] | None"]
+State = tuple[Learner, int, ArrayLedger | None]
 
 
 class SequentialPosterior(Results):
@@ -77,7 +74,6 @@ class SequentialPosterior(Results):
     ledger: ArrayLedger | None  # the engine within a Model leaves that to it
     _rows_left: float
     _newcomer: SequentialPosterior | None
-    _renewal: Renewal[SequentialPosterior] | None
     _read_together: Indices
 
     @names_unknown_arguments
@@ -103,7 +99,7 @@ class SequentialPosterior(Results):
         if n_features:  # otherwise its features are still to come
             prior.require_fitting(layout)
         store = SummaryStore.of(forgetting, Summary.empty(n_features + n_targets, 1, forgetting.views))
-        self.__setstate__((store, Solver.of(Penalty.of(prior, layout), 1), 1, ArrayLedger(forgetting), None))
+        self.__setstate__((Learner(store, Solver.of(Penalty.of(prior, layout), 1)), 1, ArrayLedger(forgetting)))
 
     # Learning
 
@@ -182,71 +178,8 @@ class SequentialPosterior(Results):
         weight = matrices.number(weight, "weight")
         time = _NO_TIME if time is None else matrices.number(time, "time")
         x = np.append(x, y[:-1]) if len(y) > 1 else x
-        self._learn(row := (x, y[-1], weight, time), self._group(group))
+        self._learner.learn(row := (x, y[-1], weight, time), self._group(group), self._go_on_with)
         return row
-
-    def _learn(self, row: Row, group: int, *, may_renew: bool = True) -> None:
-        while status := row_learning.learn_row(*self._buffers, group, *row):
-            if status == REFUSED:
-                raise DataError(f"The weight must be 0 or more, not {row[2]:g}.")
-            if status == UNPREPARED:
-                self._solver.prepare(self._store, group)
-            elif status == WOKEN:
-                return self._wake(row, group)
-            elif may_renew and (status == EXPIRED or self._solver.settles_in_background):
-                return self._learn_while_renewing(row, group)
-            elif status == EXPIRED:
-                self._solver.give_leave(1, ON_REQUEST)
-            else:
-                self._settle_rows(group)
-        return None
-
-    def _wake(self, row: Row, group: int) -> None:
-        """Learn the first row with a level, or that differs in a column that was constant."""
-        rows = self._store.rows(one := slice(group, group + 1))[0]
-        undo = self.undoing([group]) if self.pools else partial(finish, self._solver.undoing_wake(group))
-        try:
-            if (woken := self._solver.wake(self._store, group, row[0])) is not self._solver:
-                finish(self._adopt, self._store, woken)
-            row_learning.learn_row(*self._buffers, group, *row)
-        except BaseException:
-            if self.pools or self._store.rows(one)[0] == rows:
-                undo()
-            raise
-
-    def follow(self, row: Row) -> None:
-        """As a successor, learn a row that came after its renewal began."""
-        self._learn(row, 0, may_renew=False)
-
-    def _learn_while_renewing(self, row: Row, group: int) -> None:
-        solver, renewal, rows = self._solver, self._renewal, self.n_rows
-        if renewal is not None:
-            del renewal.rows[rows - renewal.start :]  # one that an interrupt kept out
-        if renewal is None or solver.renewal != UNDER_WAY or renewal.start + len(renewal.rows) != rows:
-            if len(self._store) > 1 or solver.count < MATURE:
-                solver.release(slice(group, group + 1))
-                return self._learn(row, group, may_renew=False)
-            build = partial(_successor, self._store.frozen_recent(), solver.without_rows())
-            end = rows + rows_of_renewal(solver.count, self.layout.features)
-            self._renewal = renewal = Renewal(build, self._store, rows, end)
-        if rows >= renewal.end:
-            successor = renewal.caught_up()
-            finish(self._adopt, successor._store, successor._solver)
-            return self._learn(row, group)
-        renewal.keep_pace()
-        renewal.rows.append((row[0].copy(), *row[1:]))
-        solver.give_leave(1, UNDER_WAY)
-        with renewal.timing():
-            self._learn(row, group, may_renew=False)
-        self._renewal = renewal if solver.renewal == UNDER_WAY else None
-        return None
-
-    def _settle_rows(self, group: int) -> None:
-        one, store = slice(group, group + 1), self._store
-        settlings = store.rows(one)[0] // store.recent_rows(group)
-        if store.forgetting or settlings % _SETTLINGS_BEFORE_REFRESHING == 0:
-            self._solver.refresh(group)
-        finish(store.__setitem__, one, store.after_settling(one))
 
     def update_batch(
         self, X: ArrayLike, y: ArrayLike, weights: ArrayLike | None = None, times: ArrayLike | None = None
@@ -288,7 +221,7 @@ class SequentialPosterior(Results):
     def _committing(self, take_block: Callable[[], None], groups: Which) -> Callable[[], None]:
         def commit() -> None:
             self._read.clear()
-            self._renewal = None
+            self._learner.renewal = None
             take_block()
             if self.pools:
                 self._adopt(self._store, self._solver.without_population())
@@ -442,7 +375,7 @@ class SequentialPosterior(Results):
 
     def _solves(self, groups: Indices) -> list[Callable[[], Posterior]]:
         """For each slice of the groups, a function that gives its posteriors as they are now."""
-        store, solver, *_ = self._copied()
+        store, solver = (now := self._learner.copy()).store, now.solver
         return [
             partial(solver.posteriors, store, groups[some]) for some in slices_of_stack(len(groups), len(store.ties))
         ]
@@ -547,8 +480,8 @@ class SequentialPosterior(Results):
 
     def under(self, prior: Prior, layout: Layout) -> SequentialPosterior:
         """A copy under another prior."""
-        store, solver, groups, *_ = self._copied()
-        return self._of(store, solver.under(Penalty.of(prior, layout)), groups)
+        now = copy.copy(self)
+        return self._of(now._store, now._solver.under(Penalty.of(prior, layout)), now.n_groups)
 
     def add_groups(self, count: int) -> range:
         """The numbers of so many new groups."""
@@ -584,7 +517,7 @@ class SequentialPosterior(Results):
 
     def _put(self, groups: Indices, store: SummaryStore, solver: Solver) -> None:
         self._read.clear()
-        self._rows_left, self._renewal = 0.0 if self.pools else math.inf, None
+        self._rows_left, self._learner.renewal = 0.0 if self.pools else math.inf, None
         self._store[groups], self._solver[groups] = store, solver
 
     # Copying and storing
@@ -600,35 +533,16 @@ class SequentialPosterior(Results):
     def to_state(self) -> dict[str, Any]:
         """What has been learned, as plain values and arrays that later updates leave alone."""
         with self._lock:
-            state = {
-                "groups": self.n_groups,
-                "store": self._store.to_state(),
-                "solver": self._solver.to_state(self._store),
-            }
-            if self._renewal_for(self._store) and (renewal := self._renewal):
-                state["renewal"] = {"successor": renewal.caught_up().to_state(), "end": renewal.end}
-            return state
-
-    def _renewal_for(self, store: SummaryStore) -> Renewal[SequentialPosterior] | None:
-        """Any that is under way, for a copy with this store."""
-        if (renewal := self._renewal) is None or self._solver.renewal != UNDER_WAY:
-            return None
-        del renewal.rows[self.n_rows - renewal.start :]
-        return Renewal(renewal.build, store, renewal.start, renewal.end, renewal.rows)
+            return {"groups": self.n_groups} | self._learner.to_state()
 
     @classmethod
     def from_state(
         cls, state: dict[str, Any], layout: Layout, prior: Prior, forgetting: Forgetting, ties: Indices
     ) -> SequentialPosterior:
-        store = SummaryStore.from_state(state["store"], forgetting, ties)
-        if not 0 <= state["groups"] <= len(store):
+        learner = Learner.from_state(state, Penalty.of(prior, layout), forgetting, ties)
+        if not 0 <= state["groups"] <= len(learner.store):
             raise ValueError("there are more groups than summaries")
-        solver = Solver.from_state(state["solver"], Penalty.of(prior, layout), store)
-        posterior = cls._of(store, solver, state["groups"])
-        if stored := state.get("renewal"):
-            successor = cls.from_state(stored["successor"], layout, prior, forgetting, ties)
-            posterior._renewal = Renewal(partial(_ready, successor), store, successor.n_rows, stored["end"])
-        return posterior
+        return cls._with(learner, state["groups"], None)
 
     def save(self, path: str | os.PathLike[str], *, force: bool = False) -> None:
         """Write a checkpoint atomically. `streamblr.load` reads it.
@@ -645,43 +559,41 @@ class SequentialPosterior(Results):
 
     @classmethod
     def _of(cls, store: SummaryStore, solver: Solver, groups: int) -> SequentialPosterior:
+        return cls._with(Learner(store, solver), groups, None)
+
+    @classmethod
+    def _with(cls, learner: Learner, groups: int, ledger: ArrayLedger | None) -> SequentialPosterior:
         posterior = cls.__new__(cls)
-        posterior.__setstate__((store, solver, groups, None, None))
+        posterior.__setstate__((learner, groups, ledger))
         return posterior
 
     def __copy__(self) -> SequentialPosterior:
-        other = object.__new__(type(self))
-        other.__setstate__(self._copied())
-        return other
+        with self._lock:
+            return self._with(self._learner.copy(), self.n_groups, self.ledger and self.ledger.frozen())
 
     def __getstate__(self) -> State:
-        store, solver, groups, ledger, renewal = self._copied()
-        return store, solver, groups, ledger and ledger.copy(int(store.rows(slice(None)).sum())), renewal
-
-    def _copied(self) -> State:
-        with self._lock:
-            every = np.arange(len(self._store))
-            store, ledger = self._store[every], self.ledger and self.ledger.frozen()
-            return store, self._solver[every], self.n_groups, ledger, self._renewal_for(store)
+        now = copy.copy(self)
+        return now._learner, now.n_groups, now.ledger and now._ledger_now()
 
     def __setstate__(self, state: State) -> None:
-        store, solver, self.n_groups, self.ledger, renewal = state
-        if not store.blocks.flags.writeable:  # joblib can load arrays as read-only maps of a file
-            store, solver = store[np.arange(len(store))], solver[np.arange(len(store))]
+        learner, self.n_groups, self.ledger = state
         self._lock = fork_safe_lock()
-        self._adopt(store, solver)
-        self._renewal = renewal
+        # joblib can load arrays as read-only maps of a file.
+        self._go_on_with(learner if learner.store.blocks.flags.writeable else learner.copy())
 
     def _adopt(self, store: SummaryStore, solver: Solver) -> None:
-        self._store, self._solver = store, solver
+        self._go_on_with(Learner(store, solver))
+
+    def _go_on_with(self, learner: Learner) -> None:
+        self._learner = learner
+        self._store, self._solver = store, solver = learner.store, learner.solver
         self._read: dict[int, list[Posterior]] = {}  # by group, until it changes
         self._read_together = np.empty(0, np.intp)
         self.pools = solver.penalty.pools_groups
         self._rows_left = 0.0 if self.pools else math.inf  # at most the rows until the population is due
-        self._newcomer = self._renewal = None
+        self._newcomer = None
         # What the kernels take is gathered once, because an event has only microseconds.
-        self._scratch = np.empty(len(store.ties))
-        self._buffers = (*store.buffers(), *solver.buffers(), self._scratch)
+        self._scratch, self._buffers = learner.scratch, learner.buffers
         self._cells = solver.buffers()[0]
         self._simple = self.layout.targets == 1 and not store.forgetting.timed
         self._quick = self.layout.targets == 1 and not store.forgetting
@@ -694,25 +606,6 @@ class SequentialPosterior(Results):
     def _require_times(self, times: object) -> None:
         if self._store.forgetting.timed != (times is not None):
             raise UsageError("Give times, in seconds, exactly when `half_life=` is a duration.")
-
-
-def _successor(recent: Summary, solver: Solver, store: SummaryStore) -> SequentialPosterior:
-    """From the settled rows in `store`, which stay as they are during a renewal, and the `recent` ones at its start."""
-    successor = SequentialPosterior._of(store.settled_with(recent), solver[np.arange(1)], 1)
-    successor._solver.hold(successor._store, 0)
-    return _warmed(successor)
-
-
-def _ready(successor: SequentialPosterior, _: SummaryStore) -> SequentialPosterior:
-    return _warmed(copy.copy(successor))
-
-
-def _warmed(posterior: SequentialPosterior) -> SequentialPosterior:
-    """With whatever its first prediction has to work out, unless this process has never predicted."""
-    if "streamblr.inference.row_prediction" in sys.modules:  # a fork during an import on this thread would hang
-        with suppress(UndeterminedError):
-            posterior.predict(np.zeros(posterior.layout.features))
-    return posterior
 
 
 def _new_places(before: Indices, after: Indices) -> Indices | None:

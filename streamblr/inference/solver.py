@@ -423,10 +423,6 @@ class Solver:
     def settles_in_background(self) -> bool:
         return len(self.cells) == 1 and self.renewal == ON_REQUEST and is_wide(self.penalty.layout.features)
 
-    def without_rows(self) -> Solver:
-        """One that holds nothing, and is on the same schedule."""
-        return self.under(self.penalty)
-
     def give_leave(self, rows: float, renewal: int) -> None:
         """For so many more rows under the present tuning."""
         self.schedules[0, LEFT], self.schedules[0, RENEWAL] = rows, renewal

@@ -196,9 +196,6 @@ class SummaryStore:
 
         return assign
 
-    def frozen_recent(self) -> Summary:
-        return self.recent.copy()
-
     def settled_with(self, recent: Summary) -> SummaryStore:
         """A store whose settled rows are these followed by those of `recent`."""
         return SummaryStore.of(self.forgetting, self.forgetting.joined(self.settled, recent).copy(), self.ties)

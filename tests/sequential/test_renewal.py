@@ -12,6 +12,7 @@ from support import STATED, assert_identical, assert_same, fitted
 import streamblr
 from streamblr import sequential
 from streamblr.checks.verify import verify
+from streamblr.inference import learner
 from streamblr.linalg import lapack, triangles
 from streamblr.linalg.block_update import block_update
 
@@ -30,16 +31,16 @@ def stream(rows, numeric, levels, seed=0):
     [(2, 30, {}), (2, 30, {"half_life": 400}), (70, 0, {}), (70, 12, STATED), (70, 0, {"half_life": 300, "ridge": 1})],
 )
 def test_reading_saving_copying_and_timing_change_no_bit(tmp_path, monkeypatch, numeric, levels, options):
-    rows, renewals, plain = stream(900, numeric, levels).to_dict("records"), [], sequential._successor
+    rows, renewals, plain = stream(900, numeric, levels).to_dict("records"), [], learner._successor
     calm, disturbed = streamblr.Model("y", **options), streamblr.Model("y", **options)
     for row in rows:
         calm.update(row)
-    monkeypatch.setattr(sequential, "_successor", lambda *given: time.sleep(0.01) or plain(*given))
+    monkeypatch.setattr(learner, "_successor", lambda *given: time.sleep(0.01) or plain(*given))
     for i, row in enumerate(rows):
         disturbed.update(row)
         disturbed.predict(row | {"g": "unseen"})
         if i > 200 and i % 23 == 0:
-            renewals.append(disturbed.contents.stacks[0].posterior._renewal is not None)
+            renewals.append(disturbed.contents.stacks[0].posterior._learner.renewal is not None)
             disturbed.summary()
             disturbed.save(tmp_path / "m.blr")
             disturbed = copy.copy(disturbed) if i % 2 else streamblr.load(tmp_path / "m.blr")
@@ -52,7 +53,7 @@ def test_a_pickle_in_the_middle_of_a_renewal_goes_on_alike():
     frame = stream(800, 70, 0).to_numpy()
     posterior, others = streamblr.SequentialPosterior(70), []
     for row in frame:
-        if posterior._renewal and len(posterior._renewal.rows) == 20:
+        if posterior._learner.renewal and len(posterior._learner.renewal.rows) == 20:
             others.append(pickle.loads(pickle.dumps(posterior)))
         for one in posterior, *others:
             one.update(row[:-1], row[-1])
