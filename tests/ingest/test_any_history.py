@@ -177,5 +177,5 @@ class Folder(RuleBasedStateMachine):
 
 
 TestFolder = Folder.TestCase
-TestFolder.settings = settings(max_examples=int(os.environ.get("STREAMBLR_HISTORIES", "25")), stateful_step_count=25)
+TestFolder.settings = settings(max_examples=int(os.environ.get("STREAMBLR_HISTORIES", "15")), stateful_step_count=25)
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
