@@ -336,8 +336,7 @@ class Model(Results):
         random, rows = generator(n, seed), [at] if isinstance(at, Mapping) else list(at)
         with self._lock:
             store = self._store_for(rows)
-            draw = store.draw if isinstance(store, KeyedStore) else partial(answers.draw, store)
-            means = draw(events.parse_all(store.design, rows, learning=False), n, random)
+            means = forms.draw(store, rows, n, random)
         return np.asarray(by_target(means[:, :, 0] if isinstance(at, Mapping) else means))
 
     # Reading

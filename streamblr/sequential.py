@@ -10,6 +10,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,7 +33,7 @@ from streamblr.inference.results import Results, Seed, by_target, generator
 from streamblr.inference.solver import Solver
 from streamblr.ledger.arrays import ArrayLedger
 from streamblr.ledger.history import process
-from streamblr.linalg.arrays import Array, Indices, floats
+from streamblr.linalg.arrays import Array, Indices, Mask, floats
 from streamblr.linalg.thresholds import slices_of_stack
 from streamblr.runtime.interrupts import finish
 from streamblr.runtime.lazy import LazyModule
@@ -405,6 +406,12 @@ class SequentialPosterior(Results):
         mean, se, se_mean, dof = np.transpose(each)
         return Prediction(mean, se, se_mean, self._solver.penalty.reported_dof(dof))
 
+    def constant_targets(self, groups: Indices) -> tuple[Array, Mask]:
+        """Each group's rows, and (targets, groups): whether they have all had the same value of a target."""
+        with self._lock:
+            constants = self._store.constants(groups, centred=True)[:, self.layout.features :]
+            return self._store.rows(groups), ~np.isnan(constants.T)
+
     def lacks(self, group: int, feature: int) -> bool:
         """Whether a group that has just predicted is without a coefficient for one of the others' levels."""
         with self._lock:
@@ -615,8 +622,13 @@ def _new_places(before: Indices, after: Indices) -> Indices | None:
     return places if np.array_equal(places[before], after) and (np.diff(places) > 0).all() else None
 
 
-def warm_up() -> None:
-    """Compile or load the row kernels now, so that the first event does not wait for them."""
+def warm_up(*, groups: bool = True) -> None:
+    """Compile or load the row kernels now, so that the first event does not wait for them.
+
+    Only models with `by=` need those for `groups`.
+    """
+    if groups:
+        import_module("streamblr.inference.population.one_group")
     posterior = SequentialPosterior(1)
     for value in (0.0, 1.0, 3.0):
         posterior.update(np.array([value]), value**2)

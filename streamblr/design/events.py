@@ -183,6 +183,12 @@ def _mapping(row: Any) -> Row:
     return row
 
 
+def key_of(design: Design, row: Row) -> str:
+    """The row's value for `by=`, if the model has that."""
+    by, words = design.settings.by, design.settings.missing_values
+    return "" if by is None else _label(by, _value(row, by), None if words is None else stated_missing(words))
+
+
 def _parse(design: Design, row: Row, learning: bool, weight: Any) -> Event:
     settings = design.settings
     missing = stated_missing(settings.missing_values)
@@ -228,7 +234,7 @@ def _parse(design: Design, row: Row, learning: bool, weight: Any) -> Event:
         (tuple(map(level, term.categorical)), _product(term.numeric, numbers) if term.numeric else 1.0)
         for term in design.sparse
     ]
-    key = "" if settings.by is None else _label(settings.by, _value(row, settings.by), missing_levels)
+    key = key_of(design, row)
     targets = [_product((target,), numbers) for target in design.targets] if learning else []
     weight = numbers.get(settings.weight, 1.0) if weight is None else _number("weight", weight)
     if learning and weight < 0:

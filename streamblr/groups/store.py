@@ -198,7 +198,7 @@ class GroupStore:
         """`find`, for a prediction or a draw."""
         if (key := self.key(text)) in self.places:
             return self.find(key)
-        if (newcomer := self._newcomer()) is None:
+        if (newcomer := self.newcomer()) is None:
             cause, way_out = "this prior fits each key by itself", "use the automatic prior"
             if self.pools:
                 cause, way_out = "the rows are too few or too alike to show what keys have in common", "add rows"
@@ -208,7 +208,7 @@ class GroupStore:
             )
         return newcomer, 0
 
-    def _newcomer(self) -> Stack | None:
+    def newcomer(self) -> Stack | None:
         """What answers for an unseen key: the population, or a prior that is stated in full."""
         if self.pools:
             return self.stacks[0].newcomer()
@@ -246,7 +246,7 @@ class GroupStore:
                 some = slice(some.stop, some.stop + len(posterior.rows) // len(self.design.targets))
                 summary = stack.posterior.summary(groups[some], tied=True) if summaries else None
                 fits.append(Fit(names[some], stack.features, posterior, summary))
-        answering = self._newcomer()
+        answering = self.newcomer()
         newcomer = None if answering is None else Fit([], answering.features, answering.posterior.posterior())
         return Snapshot(self.features(), fits, newcomer, self.rows, self.skipped, self.stacks[0].posterior.population)
 

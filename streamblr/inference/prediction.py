@@ -10,6 +10,13 @@ import numpy as np
 from streamblr.errors import UndeterminedError, UsageError
 from streamblr.linalg.arrays import Array
 
+# With a small fraction of a degree of freedom, a chi-square draw can underflow.
+_LEAST_SQUARE = 1e-100
+
+
+class NoScaleError(UndeterminedError):
+    """The rows do not tell the noise yet."""
+
 
 def _quantiles(level: float, dof: Any) -> Any:
     from scipy import special
@@ -48,13 +55,20 @@ def noise_draws(
         noise_sd = np.where(unvaried, np.maximum(np.abs(constants), 1.0), noise_sd)
         dof = np.where(unvaried, np.maximum(spare, 1.0), dof)
     if not np.isfinite(noise_sd).all():
-        raise UndeterminedError(
+        raise NoScaleError(
             "There are too few rows to draw from: this prior learns its scale from the data. "
             "Add rows, or state `prior_precision=` and `noise_precision=`."
         )
     if np.isinf(dof).all():
         return noise_sd[:, None] * np.ones(count)
     return np.asarray(noise_sd[:, None] * np.sqrt(dof[:, None] / random.chisquare(dof[:, None], (len(dof), count))))
+
+
+def student_scales(dof: Array, count: int, random: np.random.Generator) -> Array:
+    """What turns standard normals into Student's t: for `dof` of shape (..., rows), draws of (..., count, rows)."""
+    finite = np.where(dof < np.inf, dof, 1.0)[..., None, :]
+    squares = random.chisquare(finite, (*dof.shape[:-1], count, dof.shape[-1]))
+    return np.where(dof[..., None, :] < np.inf, np.sqrt(finite / np.maximum(squares, _LEAST_SQUARE)), 1.0)
 
 
 class Prediction(NamedTuple):

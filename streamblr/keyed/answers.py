@@ -9,9 +9,10 @@ import numpy as np
 
 from streamblr.design.terms import Level
 from streamblr.errors import UndeterminedError
+from streamblr.inference import first_draws
 from streamblr.inference.mixed.posterior import noise_of
 from streamblr.inference.mixed.solution import UNSEEN
-from streamblr.inference.prediction import Prediction, noise_draws
+from streamblr.inference.prediction import NoScaleError, Prediction, noise_draws
 from streamblr.keyed.base import Base
 from streamblr.keyed.epoch import Epoch
 from streamblr.keyed.events import KeyedEvent
@@ -36,7 +37,8 @@ class Answers:
     def __init__(self, epoch: Epoch, fit: KeyedFit, *, follows: bool) -> None:
         self.epoch, self.follows, self._learned = epoch, follows, 0
         posterior = fit.posterior.require_determined()
-        self._origin, self._count = posterior.summary.origin, float(posterior.summary.total.count[FADED])
+        self._origin, self._total = posterior.summary.origin, posterior.summary.total
+        self._count = float(self._total.count[FADED])
         self._factors = list(map(LiveFactor, posterior.solutions))
         self._stated_noise = [solution.tuning.noise_sd for solution in posterior.solutions]
         # The targets that have not varied, each with its value.
@@ -102,5 +104,12 @@ class Answers:
         noise_sd, dof = np.transpose(noises)
         spare = np.array([keep * self._count - factor.free for factor in self._factors])
         constants = np.array([self._constants.get(i, math.nan) for i in range(len(spare))])
-        noise = noise_draws(noise_sd, dof, constants, spare, count, random) / math.sqrt(keep)
+        try:
+            noise = noise_draws(noise_sd, dof, constants, spare, count, random) / math.sqrt(keep)
+        except NoScaleError:
+            if not self.epoch.design.settings.prior.automatic:
+                raise
+            mean, sd = first_draws.target_moments(self._total[None, FADED], len(noises))
+            rows = [(*own, *row) for own, row in zip(codes, values.tolist(), strict=True)]
+            return mean[:, None, None] + sd[:, None, None] * first_draws.standard_draws(rows, len(mean), count, random)
         return np.array([one.draw(values, codes, own, random) for one, own in zip(self._factors, noise, strict=True)])

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from streamblr.design.events import Event
+from streamblr.design.events import Event, Row, parse_all
 from streamblr.design.keyed_rows import KeyedRows
 from streamblr.design.keys import keys_of
 from streamblr.design.named_summary import NamedSummary, Skipped, needs_keys
 from streamblr.design.terms import Design
-from streamblr.groups import learning, merging
+from streamblr.groups import draws, learning, merging
 from streamblr.groups.store import GroupStore
 from streamblr.inference.layout import Layout
 from streamblr.keyed.store import KeyedStore
+from streamblr.linalg.arrays import Array
 
 Store = GroupStore | KeyedStore
 
@@ -55,6 +56,13 @@ def learn(store: Store, events: Sequence[Event], max_new: int | None, *, judge: 
     if filtered:
         store.skipped += Skipped(filtered=filtered)
     return store
+
+
+def draw(store: Store, rows: list[Row], count: int, random: np.random.Generator) -> Array:
+    """(targets, count, rows): Thompson draws of the mean."""
+    if isinstance(store, KeyedStore):
+        return store.draw(parse_all(store.design, rows, learning=False), count, random)
+    return draws.draw(store, rows, count, random)
 
 
 def layout_of(store: Store) -> Layout:

@@ -17,11 +17,15 @@ from streamblr.linalg.arrays import Array, Indices
 from streamblr.linalg.block_arrow import BlockArrow
 from streamblr.linalg.gram import level_slices
 from streamblr.runtime.lazy import LazyModule
+from streamblr.summaries.summary import FADED
 
 if TYPE_CHECKING:
     from streamblr.linalg import arrow_kernels
 else:
     arrow_kernels = LazyModule("streamblr.linalg.arrow_kernels")
+
+# Beside a variance between levels that is so many times larger, the noise is rounding error.
+_NO_NOISE = 1e12
 
 
 def _with_room(count: int) -> int:
@@ -64,6 +68,8 @@ class LiveFactor:
     def __init__(self, solution: Solution) -> None:
         problem, factor, keys = solution.problem, solution.factor, solution.problem.layout.keys
         self.free, self._largest = solution.folded.free, problem.crossing.largest
+        self._is_learned = [np.isnan(sds).any() for sds in problem.stated.level_sds]
+        self._least_between = 1 / float(problem.summary.total.weight[FADED])
 
         identity = np.eye(len(problem.mix))
         owns = [identity[:, list(key.own)] @ root for key, root in zip(keys, solution.stored_roots, strict=True)]
@@ -143,13 +149,27 @@ class LiveFactor:
         """The line's mean, and its variance relative to the noise."""
         return self._line(values, codes, np.zeros(self._unseen.shape[1] + self._size))
 
+    def _beyond_reml(self, key: int, values: Array, codes: Sequence[int], variances: Array) -> Array:
+        """The SD of one more normal for each row's level, where REML has put a variance at zero.
+
+        A bandit would stop exploring there. So levels differ by at least the error of the mean of all rows, and if the
+        rows show no noise, the SD between levels stands in for it. `variances` are the line's.
+        """
+        between = np.sum((values @ self._mix[:, self._starts[key] : self._starts[key + 1]]) ** 2, axis=1)
+        lacks_noise = (between > _NO_NOISE) & (np.array(codes) >= 0)
+        more = np.where(lacks_noise, between * np.minimum(variances, 1.0), self._least_between - between)
+        return np.asarray(np.sqrt(np.maximum(more, 0.0)))
+
     def draw(self, values: Array, codes: Sequence[Sequence[int]], noise: Array, random: np.random.Generator) -> Array:
         """(draws, rows): the line, jointly, with its deviations scaled by each draw of the `noise`."""
         normals = np.zeros((len(values), self._unseen.shape[1] + self._size))
         means = np.array([self._line(*row)[0] for row in zip(values, codes, normals, strict=True)])
         *by_key, shared = np.split(normals, self._starts[1:], axis=1)
         deviations = np.einsum("dn,rn->dr", random.standard_normal((len(noise), self._size)), shared)
-        for own, weights in zip(zip(*codes, strict=True), by_key, strict=False):
+        variances = np.einsum("rn,rn->r", normals, normals)
+        for key, (own, weights) in enumerate(zip(zip(*codes, strict=True), by_key, strict=False)):
+            if self._is_learned[key] and (more := self._beyond_reml(key, values, own, variances)).any():
+                weights = np.column_stack([weights, more])
             levels = {code: i for i, code in enumerate(dict.fromkeys(own))}
             draws = random.standard_normal((len(noise), len(levels), weights.shape[1]))
             deviations += np.einsum("drq,rq->dr", draws[:, [levels[code] for code in own]], weights)

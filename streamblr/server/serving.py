@@ -95,7 +95,7 @@ def serve(
             source = Store(place, checkpoint_every)
         else:
             source = Replica(path)
-        warm_up()
+        warm_up(groups=source.model.settings.by is not None)
         metrics = Metrics(source)
         app = Guard(application(source, limits, metrics, reword), token, metrics)
         clients = Connections(limits.stalled_seconds, metrics.count_refusal)

@@ -159,3 +159,12 @@ def test_a_fault_of_the_server_is_logged_and_not_shown_to_the_caller(serve, tmp_
     assert server.update([ROW])[0] == 200
     assert 'route="/summary",status="500"} 1' in server.call("/metrics")[1]
     assert server.stop(signal.SIGTERM) == 0
+
+
+def test_a_bandit_draws_before_its_first_row(serve, tmp_path):
+    streamblr.Model("reward", [], by="arm").save(path := tmp_path / "m.blr")
+    server, arms = serve(path), [{"arm": "a"}, {"arm": "b"}]
+    for reward in 0, 0, 1e6, 0:
+        status, answer = server.call("/sample", {"rows": arms, "n": 200, "seed": 0})
+        assert status == 200 and 20 < sum(a > b for a, b in answer["draws"]) < 180
+        assert server.update([{"arm": "a", "reward": reward}])[0] == 200

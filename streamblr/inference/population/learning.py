@@ -121,8 +121,9 @@ def _learn_target(
     spread = Spread.starting(families, len(sample), variance / float(total.weight[0] / total.count[0]) / len(families))
     mean, spread, noise, ties = _search(read(sample), basis, known, spread, noise)
 
-    variances = np.zeros(groups[-1] + 1)
+    variances, varied = np.zeros(groups[-1] + 1), 0
     for some, data in slices():
+        varied += int(np.count_nonzero(varies(data.factor)[:, -1]))
         rows = basis.rows(data.factor)
         marginal = Marginal.of(rows, spread.root, np.full(len(some), noise.variance))
         dof = np.maximum(data.count - marginal.trace(), 0.0)
@@ -146,6 +147,8 @@ def _learn_target(
         count=float(total.count[0]),
         dof=min(noise.dof, len(groups) + 1.0),  # few groups tell little of the spread
         line_variance=float(np.sum((usual_row @ spread.root) ** 2)),
+        mean_square=ties.mean_square,
+        varied=varied,
         now=now,
         level_units=units,
         level_sds=np.array([new_sds, np.linalg.norm(spread.root[examples], axis=1)]),

@@ -12,9 +12,10 @@ from streamblr.inference.layout import NUMERIC, Layout
 from streamblr.inference.penalty import Penalty, Tuning
 from streamblr.inference.population.basis import Basis
 from streamblr.inference.population.marginal import Marginal, mean_and_root
-from streamblr.inference.population.noise import Noise
+from streamblr.inference.population.noise import LEAST_VARIANCE, Noise
+from streamblr.inference.prediction import student_scales
 from streamblr.linalg import triangles
-from streamblr.linalg.arrays import Array, Indices
+from streamblr.linalg.arrays import Array, Indices, Mask
 from streamblr.linalg.block_update import block_update
 from streamblr.linalg.thresholds import slices_of_stack
 from streamblr.runtime.blas import serial_blas
@@ -28,6 +29,8 @@ LEAST_SHARE = 1e-9
 _NEGLIGIBLE_SHARE = 0.01
 # A group whose rows have faded to less than this share of their weight says nothing of the population.
 FADED_AWAY = 1e-100
+# A key with so many rows may still have twice the variance that it has shown, if its target is a rare event.
+_RARE_EVENT_ROWS = 200
 
 
 def aged(data: Summary, forgetting: Forgetting, now: float) -> Summary:
@@ -60,6 +63,8 @@ class Population:
     count: float  # their rows, after forgetting
     dof: float  # what the population adds to a group's degrees of freedom
     line_variance: float  # of a new group's line, averaged over the rows
+    mean_square: float  # of all the groups' residuals
+    varied: int  # how many groups have had more than one value of the target
     now: float  # the latest time of any group
     # For each family, with NUMERIC's place unused: what a level that no group has had yet would be given.
     level_units: Array  # its entry in the basis' matrix
@@ -119,6 +124,25 @@ class Population:
         """(2, categorical terms): the SD of the common effects and of the groups about them, in own units."""
         sds = np.array([self.common_sds, self.level_sds[1]])
         return np.asarray((sds * self.level_units * self.basis.target_sd)[:, 1:])
+
+    def widenings(
+        self, noise_sds: Array, rows: Array, is_constant: Mask, count: int, random: np.random.Generator
+    ) -> Array:
+        """(count, groups): what multiplies the deviations of Thompson draws, for groups that have shown little noise.
+
+        A rare event that has not happened, or only once, shows too low a mean and too little noise together. A bandit
+        would then never try that arm again. So a group's noise is raised toward that of all groups. If its target has
+        not varied, it has that noise and their spread, with tails that are heavy while few groups tell them.
+        """
+        if self.noise.dof == math.inf:
+            return np.ones((count, len(rows)))
+        is_tied = is_constant & (rows > 1)
+        usual = np.sqrt(self.mean_square + self.line_variance * is_tied) * self.basis.target_sd
+        rows = np.maximum(rows, 1.0)
+        usual /= np.where(is_tied, 1.0, 1 + np.sqrt(2 / rows))  # two standard errors, if the noise is normal
+        most = np.where(is_tied, np.inf, np.sqrt(1 + _RARE_EVENT_ROWS / rows))
+        ratios = np.clip(usual / np.maximum(noise_sds, math.sqrt(LEAST_VARIANCE) * usual), 1.0, most)
+        return np.asarray(ratios * student_scales(np.where(is_tied, 1 + max(self.varied, 1), np.inf), count, random))
 
     def for_newcomers(self) -> Population:
         """For groups that will never have a row. Their tails lie between the noise's and the spread's."""
