@@ -16,9 +16,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack
 
-from streamblr.linalg import triangles
+from streamblr.linalg import lapack, triangles
 from streamblr.linalg.arrays import Array
 from streamblr.linalg.gram import level_slices
 from streamblr.linalg.strips import Strips
@@ -72,7 +71,7 @@ def solve_rows(triangle: Array, vectors: Array, *, transposed: bool = False) -> 
     """R^-1 v, or R^-T v, for each row v of `vectors`."""
     if not vectors.size:
         return vectors.copy()
-    return np.asarray(lapack.dtrtrs(triangle.T, vectors.T, lower=True, trans=int(not transposed))[0].T)
+    return lapack.solved(triangle, vectors.T, transposed=transposed).T
 
 
 def invert_blocks(blocks: Array) -> Array:
@@ -195,7 +194,7 @@ class BlockArrow:
     @cached_property
     def _middle_covariance(self) -> Array:
         """Of the other keys' unknowns, given the numeric ones."""
-        return mirrored(lapack.dpotri(self.middle.T, lower=True)[0].T) if len(self.middle) else self.middle
+        return mirrored(lapack.inverse_of_product(self.middle)) if len(self.middle) else self.middle
 
     @cached_property
     def scaled_middle_covariance(self) -> Array:

@@ -59,13 +59,31 @@ def inverse(triangle: Array, *, lower: bool = False) -> Array:
     return result
 
 
-def solved(triangle: Array, right: Array) -> Array:
-    """triangle^-1 right, for a triangle whose rows lie together in memory."""
+def solved(triangle: Array, right: Array, *, transposed: bool = False) -> Array:
+    """triangle^-1 right, or triangle^-T right, for a triangle whose rows lie together in memory."""
     if (size := len(triangle)) < _LARGE:
-        return np.asarray(lapack.dtrtrs(triangle.T, right, lower=True, trans=1)[0])
+        return np.asarray(lapack.dtrtrs(triangle.T, right, lower=True, trans=int(not transposed))[0])
     stored, result = np.asfortranarray(triangle.T), _own(right)
-    _call("dtrtrs", b"L", b"T", b"N", size, right.shape[1], stored, size, result, size)
+    _call("dtrtrs", b"L", b"N" if transposed else b"T", b"N", size, right.shape[1], stored, size, result, size)
     return result
+
+
+def inverse_of_product(triangle: Array) -> Array:
+    """The upper triangle of (triangle' triangle)^-1."""
+    if (size := len(triangle)) < _LARGE:
+        return np.asarray(lapack.dpotri(triangle.T, lower=True)[0].T)
+    _call("dpotri", b"L", size, result := _own(triangle.T), size)
+    return result.T
+
+
+def cholesky_by_rows(matrix: Array) -> tuple[Array, int]:
+    """`cholesky`, with the factor's rows together in memory. The matrix may be overwritten."""
+    if (size := len(matrix)) < _LARGE:
+        lower, failed = lapack.dpotrf(matrix.T, lower=True, overwrite_a=True)
+        return lower.T, int(failed)
+    failed = _call("dpotrf", b"L", size, (root := np.ascontiguousarray(matrix)).T, size)
+    np.copyto(root, 0.0, where=np.tri(size, k=-1, dtype=bool))
+    return root, failed
 
 
 def cholesky(matrix: Array) -> tuple[Array, int]:

@@ -9,12 +9,11 @@ from collections.abc import Sequence
 from itertools import combinations
 
 import numpy as np
-from scipy.linalg import lapack
 
 from streamblr.errors import UndeterminedError
 from streamblr.inference.mixed.layout import MixedLayout
 from streamblr.inference.mixed.stated import StatedPrior
-from streamblr.linalg import gram
+from streamblr.linalg import gram, lapack
 from streamblr.linalg.arrays import Array, Indices
 from streamblr.linalg.block_arrow import (
     BlockArrow,
@@ -197,13 +196,13 @@ class Problem:
 
     def _middle(self, products: Array, scales: Scales) -> Array:
         crossing = self.crossing
-        lower, failed = lapack.dpotrf(products.T, lower=True, overwrite_a=True)
-        lost = (self.precisions == 0) & (lower.diagonal() ** 2 <= _LOST_IN_PRODUCTS * crossing.products.diagonal())
+        root, failed = lapack.cholesky_by_rows(products)
+        lost = (self.precisions == 0) & (root.diagonal() ** 2 <= _LOST_IN_PRODUCTS * crossing.products.diagonal())
         if failed or lost.any():
             at = int(lost.argmax()) if lost.any() else failed - 1
             key = next(i for i, span in zip(crossing.others, scales.spans, strict=True) if at < span.stop)
             raise undetermined(f"The levels of {self.layout.keys[key].name!r} are collinear with the other terms")
-        return np.asarray(lower.T)
+        return root
 
     def _reduced(self, corner: Array, across: Array) -> Array:
         """The factor of corner'corner - across'across. Working relative to `corner` keeps its digits."""
@@ -212,7 +211,7 @@ class Problem:
         rest = np.eye(size + 1) - shares.T @ shares
         step, failed = np.zeros(rest.shape), 0
         if size:
-            step[:-1, :-1], failed = lapack.dpotrf(rest[:-1, :-1])
+            step[:-1, :-1], failed = lapack.cholesky(rest[:-1, :-1])
         if failed or (not self.precisions.all() and (step.diagonal()[:-1] ** 2 <= _LOST_IN_PRODUCTS).any()):
             at = failed - 1 if failed else int(step.diagonal()[:-1].argmin())
             raise undetermined(f"{self.layout.numeric.terms[self.columns[at]]!r} is collinear with the categories")
