@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from interrupts import interrupted
-from mixed import assert_close, fit, visits
+from mixed import assert_close, batch, columns, fit, visits
 
 import streamblr
 from streamblr.design import key_labels
@@ -113,6 +113,27 @@ def test_a_child_that_is_forked_during_a_tuning_does_it_again():
     assert ours.poll(60)
     assert ours.recv() == stream(model, CUT + 1, HAND_OVER + 5)
     child.join()
+
+
+def test_a_flood_of_new_levels_in_every_key_keeps_the_batch_formula():
+    """The smaller key grows past the room in the live factor, and past the size at which LAPACK is called directly."""
+    place = np.arange(START + 150)
+    frame = FRAME[: len(place)].assign(
+        user=lambda rows: rows.user.where(place < START, np.char.add("v", place.astype(str))),
+        shop=lambda rows: rows.shop.where(place < START, np.char.add("t", (place * 2 // 3).astype(str))),
+    )
+    model, records = fit(frame[:START], "y ~ x + z + (x | user) + (z | shop)"), frame.to_dict("records")
+    model.predict(records[0])
+    for start, stop in itertools.pairwise([START, START + 70, len(frame)]):
+        model.update_many(records[start:stop])
+        (mean, cov), X = batch(model, frame[:stop]), columns(frame[:stop:9], model.names)
+        found = model.predict(records[:stop:9])
+        assert_close(found.mean, X @ mean, 1e-7)
+        assert_close(found.se_mean**2, ((X @ cov) * X).sum(axis=1), 1e-7)
+    model.tune()
+    mean, cov = batch(model, frame)
+    assert_close(model.mean, mean, 1e-7)
+    assert_close(model.se, np.sqrt(cov.diagonal()), 1e-7)
 
 
 def test_a_long_silence_brings_the_tuning_at_once():
