@@ -54,9 +54,9 @@ class Base:
         solutions, failure = list[Solution](), None
         try:
             solutions = solve(self._tied[0], self.keys.layout, self.stated, self.tunings)
+            self.tunings = [solution.tuning for solution in solutions]
         except UndeterminedError as error:
             failure = str(error)
-        self.tunings = [solution.tuning for solution in solutions] or None
         return KeyedFit.of(self.keys, *self._tied, solutions, failure)
 
     @cached_property

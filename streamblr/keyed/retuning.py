@@ -40,9 +40,8 @@ class Retuning:
     def __init__(self, epoch: Epoch, *, answering: bool) -> None:
         assert epoch.cut is not None
         self._epoch, self._cut, self._delay = epoch, epoch.cut, epoch.base.schedule.delay
-        self._work = Background(
-            partial(_next_epoch, epoch.design, epoch.base, epoch.events.first(epoch.cut), answering)
-        )
+        events = epoch.events.first(epoch.cut)
+        self._work = Background(partial(_next_epoch, epoch.design, epoch.base, events, answering))
 
     @property
     def events_left(self) -> int:
