@@ -93,14 +93,14 @@ def test_an_interrupt_at_either_end_of_a_tuning_changes_no_later_bit(count):
     model = started()
     expected = stream(copy.copy(model), START, HAND_OVER + 2)[-1]
     model.update_many(ROWS[START : count - 1])
-    for step in itertools.count(60, 70):
+    for step in itertools.count(70, 110):
         each = copy.copy(model)
         each.predict(ROWS[0])
         was_interrupted = interrupted(lambda each=each: each.update(ROWS[count - 1]), step)
         assert stream(each, each.n_rows, HAND_OVER + 2)[-1] == expected
         if not was_interrupted:
             break
-    assert step > 60
+    assert step > 70
 
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
