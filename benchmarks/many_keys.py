@@ -1,8 +1,10 @@
 """The latency of events with `by=` under the default prior, while new keys arrive.
 
-python benchmarks/many_keys.py
+python benchmarks/many_keys.py [perf_counter|thread_time]
 """
 
+import gc
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -45,9 +47,14 @@ def _laps(
 def _save_and_load(model: streamblr.Model, path: Path, clock: Callable[[], float]) -> tuple[float, float]:
     start = clock()
     model.save(path, force=True)
-    saved = clock()
-    streamblr.load(path)
-    return saved - start, clock() - saved
+    save, loads = clock() - start, []
+    for _ in range(3):
+        gc.collect()
+        start = clock()
+        loaded = streamblr.load(path)
+        loads.append(clock() - start)
+        del loaded
+    return save, float(np.median(loads))
 
 
 def many_keys(
@@ -92,10 +99,10 @@ def many_keys(
     }
 
 
-def main() -> None:
+def main(clock: str = "perf_counter") -> None:
     cases = {
         f"{keys:,} keys of {size}, {'loaded, predict and update' if both else 'update'}": many_keys(
-            keys, size, events, predicts=both, loaded=both
+            keys, size, events, predicts=both, loaded=both, clock=getattr(time, clock)
         )
         for keys, size, events in [(50_000, 5, 200_000), (200, 30, 100_000)]
         for both in (False, True)
@@ -105,4 +112,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -166,7 +166,7 @@ class SequentialPosterior(Results):
                 finish(self._adopt, self._store, self._solver.with_new_population(self._store))
             left = self._solver.due - rows
             if (relearning := self._solver.relearning) is not None:
-                left = min(left, relearning.give_time(rows))
+                left = min(left, relearning.give_time(rows, self._solver.due))
             self._rows_left = left
 
     def _update_with_care(self, x: Any, y: Any, weight: Any, time: Any, group: int) -> Row:

@@ -20,8 +20,9 @@ from streamblr.summaries.summary import FADED, Summary
 # With fewer cells in the groups' triangles, a population is learned within some tens of milliseconds.
 _FEWEST_CELLS = 1 << 16
 _LONGEST_LAG = 32_768
-# Events that come back to back leave the other thread little time. So once in so many, one gives it this long.
-_ROWS_BETWEEN_WAITS, _WAIT_SECONDS = 2_048, 0.1
+# Events that come back to back leave the other thread little time. So now and then one gives it this long.
+_WAIT_SECONDS = 0.1
+_FEWEST_ROWS_BETWEEN_WAITS, _MOST_ROWS_BETWEEN_WAITS = 64, 2_048
 
 
 class Relearned(NamedTuple):
@@ -63,12 +64,16 @@ class Relearning:
     def __reduce__(self) -> tuple[Any, ...]:
         return Relearning, (self._counted, self._penalty, self._waited_at)
 
-    def give_time(self, rows: float) -> float:
-        """Spread any wait for the result over the rows before it is due. Returns the rows until the next call."""
-        if rows >= self._waited_at + _ROWS_BETWEEN_WAITS:
+    def give_time(self, rows: float, due: float) -> float:
+        """Spread any wait for the result over the rows before it is `due`. Returns the rows until the next call."""
+        if rows >= self._next_wait(due):
             self._waited_at = rows
             self.job.wait(_WAIT_SECONDS)
-        return self._waited_at + _ROWS_BETWEEN_WAITS - rows
+        return self._next_wait(due) - rows
+
+    def _next_wait(self, due: float) -> float:
+        halfway = (due - self._waited_at) // 2
+        return self._waited_at + min(max(halfway, _FEWEST_ROWS_BETWEEN_WAITS), _MOST_ROWS_BETWEEN_WAITS)
 
     def changed(self, store: SummaryStore) -> Indices:
         """The groups that have had rows since it began."""
