@@ -120,9 +120,9 @@ class Learner:
 
     def copy(self) -> Learner:
         """The copy does any renewal again for itself, if it comes to need it."""
-        store, renewal = self.store[every := np.arange(len(self.store))], self._under_way()
+        store, renewal = self.store.copy(), self._under_way()
         renewal = renewal and Renewal(renewal.build, store, renewal.start, renewal.end, renewal.rows)
-        return Learner(store, self.solver[every], renewal)
+        return Learner(store, self.solver[np.arange(len(store))], renewal)
 
     def to_state(self) -> dict[str, Any]:
         state: dict[str, Any] = {"store": self.store.to_state(), "solver": self.solver.to_state(self.store)}

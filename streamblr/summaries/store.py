@@ -86,7 +86,25 @@ class SummaryStore:
         return recent
 
     def __setitem__(self, groups: Which, other: SummaryStore) -> None:
-        self.settled[groups], self.recent[groups], self.blocks[groups] = other.settled, other.recent, other.blocks
+        self._settle_as(groups, other.settled)
+        self.recent[groups], self.blocks[groups] = other.recent, other.blocks
+
+    @property
+    def _shares_settled(self) -> bool:
+        """The settled rows of one wide regression are replaced and never overwritten, so copies can share them."""
+        return len(self) == 1 and len(self.ties) > SMALL_TRIANGLE and self.blocks.flags.writeable
+
+    def _settle_as(self, groups: Which, settled: Summary) -> None:
+        if not self._shares_settled:
+            self.settled[groups] = settled
+        elif len(settled):
+            self.settled.counts, self.settled.factor = settled.counts.copy(), settled.factor.copy()
+
+    def copy(self) -> SummaryStore:
+        if not self._shares_settled:
+            return self[np.arange(len(self))]
+        settled = Summary(self.settled.counts, self.settled.factor)
+        return replace(self, settled=settled, recent=self.recent.copy(), blocks=self.blocks.copy())
 
     def padded(self, length: int) -> SummaryStore:
         """With empty groups at the end. It may share this store's memory, and so must take its place."""
@@ -191,7 +209,7 @@ class SummaryStore:
 
         def assign() -> None:
             if settled is not None:
-                self.settled[groups] = settled
+                self._settle_as(groups, settled)
             self.recent[groups], self.blocks[groups] = recent, blocks
 
         return assign
