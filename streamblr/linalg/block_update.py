@@ -47,6 +47,9 @@ def block_update_one(top: Array, rows: Array, triangular: bool = False) -> Array
             return result
     elif len(used := np.flatnonzero(rows.any(axis=1))) < SPARSE_ROW_SHARE * size:
         rows, triangular = rows[used if len(used) else [0]], False
+    elif triangular and len(used := np.flatnonzero(top.any(axis=1))) < SPARSE_ROW_SHARE * size:
+        # A few rows beneath a full triangle, such as a prior's, cost as little as a full triangle beneath a few.
+        top, rows, triangular = rows[-size:], np.vstack([rows[:-size], top[used if len(used) else [0]]]), False
     return with_positive_diagonal(updated(top, rows, size * triangular, panel_columns(size)))
 
 
