@@ -69,7 +69,7 @@ class Run:
 
     def __init__(self, store: Store, branch: str, count: int, *, is_whole: bool) -> None:
         self.design, self.branch, self.process = store.design, branch, history.process[0]
-        self.log = None if is_whole else EventLog(store.design)
+        self.log = None if is_whole else EventLog(store.design, is_short=not isinstance(store, GroupStore))
         # The longest that an event waits for the summary of the log before, which is some ten times its own cost.
         self._patience = max(_SHORTEST_WAIT, _SECONDS_FOR_A_CELL * store.design.dense_width**2)
         self.is_busy = False  # whether that may still be under way

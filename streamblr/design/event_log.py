@@ -25,7 +25,7 @@ from streamblr.summaries.blocks import Block
 # An event's numbers, levels and key, and then its time and its levels' values; its targets; and its weight.
 Logged = tuple[Sequence[Any], Any, Any]
 _MOST_ROWS, _MOST_CELLS = 4_096, 2_000_000
-_CELLS_AT_ONCE = 8_000
+_CELLS_AT_ONCE = 2_000
 _SOURCE = "The events"
 
 
@@ -45,9 +45,14 @@ def _level(value: Any) -> Level:
 
 
 class EventLog:
-    def __init__(self, design: Design) -> None:
+    """A log that `is_short` holds the GIL only briefly at each step of its summary."""
+
+    def __init__(self, design: Design, *, is_short: bool) -> None:
         self.design, self.events = design, list[Logged]()
-        self.length = min(_MOST_ROWS, _MOST_CELLS // (1 + design.dense_width + len(design.sparse)) + 1)
+        self.length = min(
+            _MOST_ROWS // 4 if is_short else _MOST_ROWS,
+            _MOST_CELLS // (1 + design.dense_width + len(design.sparse)) + 1,
+        )
         by = design.settings.by
         names = [term.name for term in (*design.dense, *design.sparse)] + ([] if by is None else [by])
         # For a row that takes the quick route, whose values need no conversion.
@@ -94,9 +99,10 @@ def _named(design: Design, events: Sequence[Logged]) -> NamedSummary:
     def multiplier(term: int) -> Array:
         return np.array(columns[at_key + 2 + term], float)
 
-    coded = [_coded(column, _level, in_order) for column in columns[:at_key]]
+    is_keyed = design.needs_keys([len(set(map(_level, set(column)))) for column in columns[:at_key]])
+    coded = [_coded(column, _level, sorted if is_keyed else in_order) for column in columns[:at_key]]
     rows = Encoded(block, [levels for _, levels in coded], [""], None, None, 0, {})
-    if design.needs_keys(list(map(len, rows.levels))):
+    if is_keyed:
         keys = keys_of(design)
         block.values = np.vstack([features, *map(multiplier, keys.slopes), outcomes])
         rows.keyed = []

@@ -18,7 +18,7 @@ from streamblr.linalg.arrays import Indices
 
 # It sorts after any text, and is no character.
 _SPARE = "\U0010ffff"
-_FEWEST_SPARES, _LEVELS_FOR_A_SPARE = 8, 8
+_FEWEST_SPARES, _LEVELS_FOR_A_SPARE = 8, 5
 
 
 def can_have_room(features: Features) -> bool:

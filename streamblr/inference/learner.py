@@ -143,6 +143,7 @@ class Learner:
 def _successor(recent: Summary, solver: Solver, store: SummaryStore) -> Learner:
     """From the settled rows in `store`, which stay as they are during a renewal, and the `recent` ones at its start."""
     successor = Learner(store.settled_with(recent), solver[np.arange(1)])
+    successor.store.recent.factor.cells.fill(0.0)  # so that no event has to wait for this memory
     successor.solver.hold(successor.store, 0)
     return _warmed(successor)
 

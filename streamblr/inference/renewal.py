@@ -21,11 +21,12 @@ from streamblr.summaries.store import SummaryStore
 # The features and any targets but the last, the last target, the weight and the time.
 Row = tuple[Array, float, float, float]
 
-# A row waits this many times as long as it took itself, within these bounds in seconds.
-_PATIENCE, _SHORTEST_WAIT, _LONGEST_WAIT = 12, 0.00045, 0.2
-_HANDOVER = 0.0003  # what it may take to get the GIL back
+# The work takes about as long as so many rows for each column. A row waits its share of that, but no more than so many
+# times its own time, and within these bounds in seconds.
+_ROWS_FOR_A_COLUMN, _PATIENCE = 1.5, 12
+_SHORTEST_WAIT, _LONGEST_WAIT = 0.0004, 0.2
 # The successor learns up to so many rows with each new one.
-_CATCHING_UP = 5
+_CATCHING_UP = 3
 
 
 class Successor(Protocol):
@@ -60,9 +61,10 @@ class Renewal(Generic[S]):
     def keep_pace(self) -> None:
         """Before each row."""
         length, learned = self.end - self.start, len(self.rows)
-        # The work has to be done with a fifth of the rows to go, which is what catching up takes.
+        # The work has to be done with a third of the rows to go, which is what catching up takes.
         slack = length * (1 - 1 / _CATCHING_UP) - learned
-        wait = 0.0 if math.isinf(self._row_seconds) else max(_SHORTEST_WAIT, _PATIENCE * self._row_seconds - _HANDOVER)
+        share = min(_PATIENCE, _ROWS_FOR_A_COLUMN * len(self._store.ties) / max(length, 1))
+        wait = 0.0 if math.isinf(self._row_seconds) else max(_SHORTEST_WAIT, share * self._row_seconds)
         if self._job.wait(min(wait * max(1.0, (length / 8 / max(slack, 1)) ** 3), _LONGEST_WAIT)):
             behind = learned - (self._job.result().n_rows - self.start)
             self.caught_up(max(2, math.ceil(behind / max(length - learned, 1)) + 1))

@@ -21,7 +21,12 @@ from streamblr.runtime.blas import serial_blas
 T = TypeVar("T")
 
 # A thread that wants the GIL would otherwise wait for Python's own switch, which takes 5 ms.
-_TURN_SECONDS = 0.0002
+_TURN_SECONDS = 0.00012
+_SAME_EVENT_SECONDS = 0.0001
+_last_wait = threading.local()
+_NAME = "streamblr-background"
+# With a third thread at work, an event has to wait for a core. So a save yields to a job, for a second at most.
+_STANDING_BACK_SECONDS, _STANDING_BACK_TURNS = 0.02, 50
 _ARITHMETIC = "streamblr.linalg", "streamblr.summaries", "streamblr.inference"
 
 
@@ -51,7 +56,7 @@ class Background(Generic[T]):
             running.acquire()
             arguments = self._work, self._outcome, weakref.ref(self), running
             try:
-                threading.Thread(target=_run, args=arguments, name="streamblr").start()
+                threading.Thread(target=_run, args=arguments, name=_NAME).start()
             except RuntimeError:  # no thread can be had, as at exit, so `result` will do the work
                 running.release()
             self._running, self._process = running, os.getpid()
@@ -61,8 +66,13 @@ class Background(Generic[T]):
         self.start()
         if self._outcome:
             return True
+        other, until = getattr(_last_wait, "record", (None, 0.0))
+        if other is not self._running and not self.is_awaited and time.perf_counter() - until < _SAME_EVENT_SECONDS:
+            return False  # this event has just waited for another job, which gave this one its time too
         if ended := self._running.acquire(timeout=seconds):
             self._running.release()
+        elif seconds:
+            _last_wait.record = self._running, time.perf_counter()
         return ended
 
     def result(self) -> T:
@@ -76,15 +86,26 @@ class Background(Generic[T]):
         return self._outcome[0]
 
 
+def _standing_back() -> Callable[[FrameType], None]:
+    turns = iter(range(_STANDING_BACK_TURNS))
+
+    def each_turn(_: FrameType) -> None:
+        if any(thread.name == _NAME for thread in threading.enumerate()) and next(turns, None) is not None:
+            time.sleep(_STANDING_BACK_SECONDS)
+
+    return each_turn
+
+
 @contextmanager
-def taking_turns(each_turn: Callable[[FrameType], None] = lambda frame: None) -> Iterator[None]:
+def taking_turns(each_turn: Callable[[FrameType], None] | None = None) -> Iterator[None]:
     """Within it this thread offers the GIL to others often, at the price of slower Python. A profiler comes first."""
     turn_ends, is_ours = time.perf_counter() + _TURN_SECONDS, sys.getprofile() is None
+    at_turn = each_turn or _standing_back()
 
     def offer(frame: FrameType, *_: object) -> None:
         nonlocal turn_ends
         if time.perf_counter() > turn_ends:
-            each_turn(frame)
+            at_turn(frame)
             time.sleep(1e-6)
             turn_ends = time.perf_counter() + _TURN_SECONDS
 

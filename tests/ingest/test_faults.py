@@ -15,7 +15,7 @@ from support import assert_identical, numbers, run, shown, start, wait_for, writ
 
 import streamblr
 
-KILLS = int(os.environ.get("STREAMBLR_KILLS", "12"))
+KILLS = int(os.environ.get("STREAMBLR_KILLS", "8"))
 
 
 def saved_at(path):

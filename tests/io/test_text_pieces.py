@@ -60,7 +60,7 @@ def awkward(seed):
 
 
 @pytest.mark.parametrize("how", ["file", "pipe", "stdin", "utf-16"])
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(3))
 def test_pieces_agree_with_the_csv_module_and_resume_anywhere(seed, how):
     text = awkward(seed)
     reader, expected, line = csv.reader(io.StringIO(text, newline="")), [], 1

@@ -100,7 +100,6 @@ print(len(results), limits())
 def test_the_row_kernels_work_where_no_cache_can_be_written():
     script = """
 import streamblr
-streamblr.warm_up()
 p = streamblr.SequentialPosterior(1, intercept=False, prior_precision=1, noise_precision=1)
 p.update([1], 4)
 print(round(p.predict([1]).mean, 9))

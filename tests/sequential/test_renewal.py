@@ -71,7 +71,7 @@ def test_levels_in_spare_columns_give_the_batch_fit(formula, options):
     assert model.contents.stacks[0].features.has_room
     batch, last = fitted(frame[:650], None, formula=formula, **options), frame.iloc[-1].to_dict()
     assert_same(model, batch)
-    for row in last, last | {"g": "g0"}, last | {"g": "\U0010ffff00000070"}:
+    for row in last, last | {"g": "g0"}, last | {"g": "\U0010ffff00000059"}:
         np.testing.assert_allclose(model.predict(row)[:3], batch.predict(row)[:3], rtol=1e-8)
     model.update_table(frame[650:])
     assert_same(model, fitted(frame, None, formula=formula, **options))
