@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from streamblr.checkpoint import Writer
 from streamblr.contents.files import Read
@@ -65,10 +65,12 @@ class Counts:
     bad: int = 0
     dropped_files: int = 0
     dropped_rows: int = 0
+    missing: Counter[str] = field(default_factory=Counter, compare=False, repr=False)  # skipped rows, by column
 
     def add(self, rows: int, skipped: Skipped) -> None:
         self.rows += rows
         self.skipped += skipped.rows
+        self.missing.update(skipped.by_column)
         self.filtered += skipped.filtered
         self.bad += skipped.bad
 
@@ -174,7 +176,8 @@ class Checkpointer:
             return
         self.may_save = False
         rows, skipped = self._totals()
-        missing = Counter(self.model.missing) + (
+        # A window may have let go of rows that this run skipped.
+        missing = (Counter(self.model.missing) | self.counts.missing) + (
             self.reading.progress.summary.skipped.by_column if self.reading else Counter()
         )
         causes = [f"{name!r} in {n:,}" for name, n in missing.most_common(8) if 20 * n >= max(missing.values())]

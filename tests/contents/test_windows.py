@@ -127,3 +127,10 @@ def test_missing_values_leave_with_their_days():
     frames = [dated(number).assign(x=lambda frame: frame.x.where(np.arange(12) != 3)) for number in range(9)]
     model = fitted(pd.concat(frames), None, **WINDOW)
     assert (model.n_rows, model.n_skipped) == (55, 5)
+
+
+def test_an_empty_column_is_named_under_a_window(tmp_path):
+    path = tmp_path / "sales.csv"
+    path.write_text("day,city,area,price\n" + "".join(f"2024-01-{day:02},,{day},{2 * day}\n" for day in range(1, 29)))
+    with pytest.raises(streamblr.DataError, match="28 of 28 rows lack a value: 'city' in 28"):
+        streamblr.fit(path, target="price", features=["area", "city"], time="day", window="10d")
